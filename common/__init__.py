@@ -1,0 +1,1 @@
+"""The little that the scripts share: SQL, its tasks, and reward normalisation."""
