@@ -12,7 +12,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -65,7 +65,8 @@ class _Pool:
                 record = {"db": path, "twin": twin, "query": query, "error": fields.get("error"), "cached": bool(entry)}
                 with open(self.log, "a", encoding="utf-8") as file:
                     print(json.dumps(record | {"seconds": round(time.monotonic() - start, 6)}), file=file)
-        return Result(**{name: value[:] if isinstance(value, list) else value for name, value in fields.items()})
+        result = Result(**fields)
+        return replace(result, columns=result.columns[:], rows=result.rows[:])  # the cache keeps its own lists
 
     def ask_worker(self, request: tuple) -> tuple[dict, int | None]:
         with self.slots:
@@ -123,6 +124,16 @@ def clean(query: str) -> str:
 def execute(db: str | Path, query: str, *, timeout: float = 30.0, max_rows: int | None = None) -> Result:
     """Run one read-only statement. Whatever goes wrong comes back in `error`."""
     return _pool.run(db, clean(query), timeout, max_rows)
+
+
+def result_text(result: Result, max_chars: int) -> str:
+    """A result as a model sees it: a line for each row, or the error, with a note if anything was cut."""
+    lines = [" | ".join(result.columns)]
+    lines += [" | ".join("NULL" if cell is None else str(cell) for cell in row) for row in result.rows] or ["(no rows)"]
+    text = f"Error: {result.error}" if result.error else "\n".join(lines)
+    if len(text) > max_chars:
+        return f"{text[:max_chars]}\n(cut at {max_chars} characters)"
+    return f"{text}\n(cut at {len(result.rows)} rows)" if result.truncated else text
 
 
 def match(

@@ -2,18 +2,22 @@
 
 import csv
 import io
+import itertools
 import json
 import random
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from common.sql import Rule, execute
+from common import sql
 
 SAMPLE = Path(__file__).parent / "samples" / "sql"
 FORMATS = (".json", ".jsonl", ".csv", ".tsv")
+HEADER_LINES = 100  # how far down a table's header may stand
 GOLD_FIELDS = ("query", "sql", "gold_sql")
 DATABASE_SUFFIXES = (".sqlite", ".db", ".sqlite3", ".sql")
 SPLIT_NAMES = {"train": ("train_spider", "train"), "val": ("val", "validation"), "dev": ("dev",), "test": ("test",)}
@@ -26,7 +30,8 @@ class Task:
     gold: str
     evidence: str = ""
     difficulty: str = ""
-    rule: Rule = "spider"  # the one that its data set is scored by
+    rule: sql.Rule = "spider"  # the one that its data set is scored by
+    schema: str = ""  # the text about its database; `add_schemas` fills it in
 
 
 class Split(NamedTuple):
@@ -34,14 +39,20 @@ class Split(NamedTuple):
     db_root: Path
 
 
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+
+
 def _read_records(path: Path) -> list[tuple[str, Any]]:
     """Each record of a file, with the words that tell a user where it is."""
     suffix = path.suffix.lower()
     if suffix not in FORMATS:
         raise ValueError(f"{path}: expected a file ending in {', '.join(FORMATS)}")
-    where = str(path)
+    where, text = str(path), _read_text(path)
     try:
-        text = path.read_text(encoding="utf-8-sig")
         if suffix == ".json":
             items = json.loads(text)
             if not isinstance(items, list):
@@ -55,30 +66,33 @@ def _read_records(path: Path) -> list[tuple[str, Any]]:
                     records.append((where, json.loads(line)))
             return records
         return _read_table(path, text)
-    except UnicodeDecodeError:
-        raise ValueError(f"{path}: not UTF-8 text; save it as UTF-8") from None
     except (json.JSONDecodeError, csv.Error, RecursionError) as error:
         raise ValueError(f"{where}: not valid {suffix[1:].upper()}: {error}") from None
 
 
 def _read_table(path: Path, text: str) -> list[tuple[str, Any]]:
-    """The rows below the header, which is the first row to hold the required columns under some delimiter."""
-    for delimiter in ",\t;":
-        header: list[str] = []
-        records = []
-        for number, row in enumerate(csv.reader(io.StringIO(text), delimiter=delimiter), 1):
-            names = [cell.strip().lower() for cell in row]
-            if not header and "question" in names and set(names) & set(GOLD_FIELDS):
-                header = names
-            elif header and any(names) and names != header:
-                if any(names[len(header) :]):
-                    raise ValueError(
-                        f"{path}, row {number}: more cells than the header; quote any that hold {delimiter!r}"
-                    )
-                records.append((f"{path}, row {number}", dict(zip(header, row, strict=False))))
-        if header:
-            return records
-    raise ValueError(f"{path}: no header with `question` and one of {', '.join(GOLD_FIELDS)}")
+    """The rows below the header, which is the first line to hold the required columns under some delimiter."""
+    lines = io.StringIO(text).readlines()
+    for start, delimiter in itertools.product(range(min(len(lines), HEADER_LINES)), ",\t;"):
+        header = [cell.strip(' "\n').lower() for cell in next(csv.reader([lines[start]], delimiter=delimiter))]
+        if "question" in header and set(header) & set(GOLD_FIELDS):
+            break
+    else:
+        raise ValueError(f"{path}: no header with `question` and one of {', '.join(GOLD_FIELDS)}")
+    try:
+        rows = list(csv.reader(lines[start:], delimiter=delimiter, strict=True))
+    except csv.Error:
+        if delimiter != "\t":
+            raise
+        rows = [line.split("\t") for line in lines[start:]]  # TSV is often written with no quoting at all
+    records = []
+    for number, row in enumerate(rows, start + 1):
+        cells = [cell.strip().lower() for cell in row]
+        if any(cells[len(header) :]):
+            raise ValueError(f"{path}, row {number}: more cells than the header; quote any that hold {delimiter!r}")
+        if any(cells) and cells != header:
+            records.append((f"{path}, row {number}", dict(zip(header, row, strict=False))))
+    return records
 
 
 def _find_db_root(file: Path) -> Path:
@@ -120,7 +134,7 @@ def load(path: str | Path, db_root: str | Path | None = None, db: str | Path | N
             raise ValueError(f"{where}: `db_id` is missing or empty; add it, or name one database with --db")
         if db_id not in databases:
             databases[db_id] = Path(db) if db else _find_database(root, db_id, where)
-        rule: Rule = "bird" if "SQL" in record and "evidence" in record else "spider"
+        rule: sql.Rule = "bird" if "SQL" in record and "evidence" in record else "spider"
         evidence, difficulty = fields.get("evidence", ""), fields.get("difficulty", "")
         tasks.append(Task(fields["question"], databases[db_id], gold, evidence, difficulty, rule))
     if not tasks:
@@ -158,50 +172,82 @@ def hold_out(tasks: list[Task], size: int, seed: int, *, whole_databases: bool) 
     return [task for group in rest for task in group], held
 
 
-def load_splits(
-    data: str | Path,
-    val_data: str | Path | None = None,
-    eval_data: str | Path | None = None,
-    db_root: str | Path | None = None,
-    db: str | Path | None = None,
-    val_size: int = 0,
-    seed: int = 0,
-    eval_only: bool = False,
-) -> tuple[list[Task], list[Task], list[Task]]:
-    """Training, validation and reported tasks: those given, else the data set's own, else held out of training."""
+def load_splits(settings: Any) -> tuple[list[Task], list[Task], list[Task]]:
+    """Training, validation and reported tasks: those named, else the data set's own, else held out of training.
+
+    `settings` is a script's `Args`; this reads the data flags that all SQL scripts have.
+    """
 
     def read(source: str | Path, *names: str) -> list[Task]:
         if not Path(source).is_dir():
-            return load(source, db_root, db)
+            return load(source, settings.db_root, settings.db)
         splits = find_splits(source)
         for name in names:
             if name in splits:
-                return load(splits[name].file, db_root or splits[name].db_root, db)
+                return load(splits[name].file, settings.db_root or splits[name].db_root, settings.db)
         raise ValueError(f"{source}: has no {' or '.join(names)} split")
 
+    def draw(tasks: list[Task], size: int) -> list[Task]:
+        chosen = random.Random(settings.data_seed).sample(range(len(tasks)), min(size, len(tasks)))
+        return [tasks[index] for index in sorted(chosen)]
+
+    data = settings.data or SAMPLE
     own = find_splits(data) if Path(data).is_dir() else {}
-    if eval_data or "dev" in own or "test" in own:
-        test = read(eval_data or data, "dev", "test")
-        train = [] if eval_only else read(data, "train")
+    if settings.eval_data or "dev" in own or "test" in own:
+        test = read(settings.eval_data or data, "dev", "test")
+        train = [] if settings.eval_only else read(data, "train")
     else:
         train = read(data, "train")
-        train, test = hold_out(train, max(1, len(train) // 5), seed, whole_databases=False)
+        train, test = hold_out(train, max(1, len(train) // 5), settings.data_seed, whole_databases=False)
         if not test:
             raise ValueError(f"{data}: too few questions to hold one out; add more, or pass --eval-data")
-    if eval_only:
+    test = draw(test, settings.eval_size or len(test))
+    check_gold(test, settings.sql_timeout)
+    if settings.eval_only:
         return [], [], test
-    if val_data or "val" in own:
-        return train, read(val_data or data, "val", "dev"), test
-    return *hold_out(train, min(val_size, max(1, len(train) // 5)), seed, whole_databases=True), test
+
+    if settings.val_data or "val" in own:
+        val = read(settings.val_data or data, "val", "dev")
+    else:
+        size = min(settings.val_size, max(1, len(train) // 5))
+        train, val = hold_out(train, size, settings.data_seed, whole_databases=True)
+    val = draw(val, settings.val_size)
+    check_gold(val, settings.sql_timeout)
+    fit = check_gold(train, settings.sql_timeout, settings.keep_empty_gold)
+    if not fit:
+        raise ValueError(f"{data}: every training question's gold query fails or gives no rows")
+    print(f"training questions left out for a failing or empty gold result: {len(train) - len(fit)}")
+    return fit, val, test
 
 
 def check_gold(tasks: list[Task], timeout: float = 30.0, keep_empty: bool = False) -> list[Task]:
     """Report each gold query that fails, and return the tasks whose gold query runs and gives rows."""
+    for db in {task.db for task in tasks}:
+        sql.columns(db)  # an unreadable database is one error, not one for each of its questions
     fit = []
     for task in tqdm(tasks, "gold queries", delay=5):
-        result = execute(task.db, task.gold, timeout=timeout, max_rows=1)
+        result = sql.execute(task.db, task.gold, timeout=timeout, max_rows=1)
         if result.error:
             print(f"the gold query of {task.question!r} fails on {task.db.name}: {result.error}")
         elif result.rows or keep_empty:
             fit.append(task)
     return fit
+
+
+def add_schemas(splits: Sequence[list[Task]], tables: list[str], values: int, notes: str | None) -> list[list[Task]]:
+    """The same tasks with `schema` set: `sql.schema_text`, followed by the text of the file `notes`."""
+    databases = sorted({task.db for tasks in splits for task in tasks})
+    known = {table.lower() for db in databases for table in sql.columns(db)}
+    if unknown := [table for table in tables if table.lower() not in known]:
+        raise ValueError(f"--tables: no database has a table {unknown[0]!r}")
+    ending = _read_text(Path(notes)) if notes else ""
+    texts = {db: f"{sql.schema_text(db, tables, values)}\n{ending}".strip() for db in databases}
+    return [[replace(task, schema=texts[task.db]) for task in tasks] for tasks in splits]
+
+
+def write_for_spider(folder: Path, tasks: list[Task], answers: list[str | None]) -> None:
+    """Write the two files that Spider's evaluator reads. It splits at tabs and lines, and needs no line to be empty."""
+    golds = [re.sub(r"\s", " ", sql.clean(task.gold)) + f"\t{task.db.stem}" for task in tasks]
+    predictions = [re.sub(r"\s", " ", sql.clean(answer or "")) or "no answer" for answer in answers]
+    for name, lines in ("gold.sql", golds), ("predictions.sql", predictions):
+        (folder / name).write_text("\n".join(lines) + "\n", encoding="utf-8", errors="backslashreplace")

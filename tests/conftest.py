@@ -1,0 +1,78 @@
+import json
+import os
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from common import sql
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PETS = """
+CREATE TABLE owner (id INTEGER PRIMARY KEY, name TEXT, city VARCHAR(20));
+CREATE TABLE pet (id INTEGER PRIMARY KEY, name TEXT, age INT, owner_id INT REFERENCES owner (id));
+INSERT INTO owner VALUES (1, 'Farm', 'Oslo'), (2, 'Shelter', 'Lima'), (3, 'School', 'Oslo');
+INSERT INTO pet VALUES (1, 'Rex', 3, 1), (2, 'Tom', 5, 1), (3, 'Dot', 5, 2), (4, 'Gumdrop', 9, 3), (5, 'Kit', 1, 2),
+                       (6, 'Max', NULL, 3);
+"""
+QUESTIONS = [
+    ("How many pets?", "SELECT count(*) FROM pet"),
+    ("How many owners?", "SELECT count(*) FROM owner"),
+    ("Top age?", "SELECT max(age) FROM pet"),
+    ("Pet names?", "SELECT name FROM pet"),
+    ("Owner names?", "SELECT name FROM owner"),
+    ("Cities?", "SELECT city FROM owner"),
+]
+
+
+def make_db(path, script=PETS):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    connection = sqlite3.connect(path)
+    connection.executescript(script)
+    connection.close()
+    return path
+
+
+def write_questions(path, questions=QUESTIONS, db_id="pets"):
+    path.write_text(json.dumps([{"db_id": db_id, "question": text, "query": query} for text, query in questions]))
+    return path
+
+
+@pytest.fixture(autouse=True)
+def fresh_pool():
+    yield
+    sql.configure()
+
+
+@pytest.fixture
+def db(tmp_path):
+    return make_db(tmp_path / "pets.sqlite")
+
+
+@pytest.fixture(scope="session")
+def spider():
+    folder = Path(os.environ.get("CLEANTUNE_DATA", "")) / "spider"
+    if "CLEANTUNE_DATA" not in os.environ or not folder.is_dir():
+        pytest.skip("needs Spider: set CLEANTUNE_DATA to the folder that holds spider/ (see docs/data.md)")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    """Folders of randomly initialised models, whose dropout and generation settings would spoil a careless trainer."""
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    sizes = dict(vocab_size=len(tokenizer), hidden_size=32, intermediate_size=64, num_hidden_layers=2)
+    sizes |= dict(num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=4096, initializer_range=0.2)
+    sizes |= dict(attention_dropout=0.5, bos_token_id=1, eos_token_id=2, pad_token_id=2, tie_word_embeddings=True)
+    folders = {}
+    for name, config in ("llama", transformers.LlamaConfig(**sizes)), ("qwen2", transformers.Qwen2Config(**sizes)):
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config).to(torch.bfloat16)
+        model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=5.0, eos_token_id=[2, 0])
+        folders[name] = str(tmp_path_factory.mktemp(name))
+        model.save_pretrained(folders[name])
+        tokenizer.save_pretrained(folders[name])
+    return folders
