@@ -98,7 +98,7 @@ class Args:
     """questions to draw from the reported split (0: all)"""
     eval_samples: int = 0
     """episodes to sample for each reported question, at --temperature (0: one, greedily)"""
-    val_size: int = 64
+    val_size: int = 32
     """questions to validate on (0: no validation)"""
     eval_every: int = 10
     """RL steps between validations (0: only at the end of a stage)"""
@@ -132,13 +132,13 @@ class Args:
     sql_log: bool = False
     """write every query to queries.jsonl in the run folder"""
 
-    sft_steps: int = 50
+    sft_steps: int = 40
     """supervised steps before RL (0: none, for models that already call tools)"""
     sft_batch_size: int = 8
     """episodes in a supervised step"""
     sft_learning_rate: float = 3e-4
     """the warm start's peak learning rate, which then falls to 0"""
-    total_steps: int = 20
+    total_steps: int = 8
     """RL steps, each one rollout and its updates"""
     questions_per_step: int = 8
     """groups in a rollout"""
@@ -146,7 +146,7 @@ class Args:
     """episodes for each question"""
     temperature: float = 1.0
     """of sampling, which is always over the whole vocabulary"""
-    learning_rate: float = 2e-5
+    learning_rate: float = 4e-5
     """of AdamW, in RL"""
     warmup_steps: int = 3
     """RL steps over which the learning rate rises"""
@@ -168,7 +168,7 @@ class Args:
     """gradients are clipped to this norm"""
     micro_batch_tokens: int = 1024
     """tokens in one training pass; it bounds memory, and does not change the gradient"""
-    rollout_tokens: int = 4096
+    rollout_tokens: int = 8192
     """roughly how many tokens the sampler holds at once"""
 
 
@@ -401,18 +401,25 @@ def split_by_tokens(episodes: Sequence[Episode], budget: int, reserve: int = 0) 
     return batches
 
 
-def sample(logits: Tensor, temperature: float, rng: random.Random) -> Iterable[tuple[int, float, float]]:
-    """For each row: a token (the likeliest at temperature 0), its log-probability, and the row's entropy."""
+def guess(ids: list[int], count: int) -> list[int]:
+    """Up to `count` tokens that may come next: those that followed the last three when they were last seen."""
+    for end in range(len(ids) - 1, 2, -1) if count > 0 else []:
+        if ids[end - 3 : end] == ids[-3:]:
+            return ids[end : end + count]
+    return []
+
+
+def sample(logits: Tensor, count: int, temperature: float, rng: random.Random) -> tuple[list, list, list]:
+    """For each row: `count` tokens (the likeliest at temperature 0), their log-probabilities, and its entropy."""
     logprobs = (logits.float() / (temperature or 1.0)).log_softmax(dim=-1)
     probs = logprobs.exp()
-    if temperature:  # the inverse CDF takes one random number a row, where torch.multinomial takes one a token
+    if temperature:  # the inverse CDF takes one random number a draw, where torch.multinomial takes one a token
         cdf = probs.cumsum(dim=-1)
-        draws = torch.tensor([[1 - rng.random()] for _ in cdf], device=cdf.device)
-        tokens = torch.searchsorted(cdf, draws * cdf[:, -1:])
+        draws = 1 - torch.rand(len(cdf), count, generator=torch.Generator().manual_seed(rng.getrandbits(63)))
+        tokens = torch.searchsorted(cdf, draws.to(cdf.device) * cdf[:, -1:])
     else:
-        tokens = logprobs.argmax(dim=-1, keepdim=True)
-    chosen, entropies = logprobs.gather(1, tokens)[:, 0], -(probs * logprobs).sum(dim=-1)
-    return zip(tokens[:, 0].tolist(), chosen.tolist(), entropies.tolist(), strict=True)
+        tokens = logprobs.argmax(dim=-1, keepdim=True).expand(-1, count)
+    return tokens.tolist(), logprobs.gather(1, tokens).tolist(), (-probs.mul_(logprobs).sum(dim=-1)).tolist()
 
 
 @torch.inference_mode()
@@ -426,7 +433,7 @@ def rollout(
     """
     stops = {chat.end_of_turn, chat.tokenizer.eos_token_id, *np.ravel(model.generation_config.eos_token_id)}
     todo = [episode for episode in episodes if not episode.done]
-    room, reserve = args.rollout_tokens // 2, 32  # a batch joins when half is free; an episode is expected to grow
+    room, reserve = args.rollout_tokens // 2, 64  # a batch joins when half is free; an episode is expected to grow
     waiting = split_by_tokens(todo, room, reserve)
     running: list[Episode] = []
     cache: Any = transformers.DynamicCache()
@@ -438,24 +445,36 @@ def rollout(
             if waiting and seen.shape[1] + reserve * len(running) <= room:
                 running += [todo[index] for index in waiting.pop()]
                 seen = torch.cat([seen, seen.new_zeros(len(running) - len(seen), seen.shape[1])])
-            packed = pack([episode.ids for episode in running], seen.sum(dim=1).tolist(), model.device)
+            # A pass costs little more for 32 tokens than for one, so spare room goes to guesses at what follows.
+            spare = 32 // len({tuple(episode.ids) for episode in running}) - 1
+            sequences = [episode.ids + guess(episode.ids, spare) for episode in running]
+            packed = pack(sequences, seen.sum(dim=1).tolist(), model.device)
             hidden = forward_packed(model, packed, model.dtype, cache, seen)
-            seen = torch.cat([seen, packed.uses], dim=1)
-            last, rows = torch.tensor([path[-1] for path in packed.paths]).unique(return_inverse=True)
-            logits = model.get_output_embeddings()(hidden[last])[rows]
+            tails = [
+                path[len(e.ids) - len(s) - 1 :] for e, s, path in zip(running, sequences, packed.paths, strict=True)
+            ]
+            slots = sorted(set().union(*tails))
+            logits = model.get_output_embeddings()(hidden[slots])
+            tokens, logprobs, entropies = sample(logits, len(running), temperature, rng)
 
             ended = []
-            for episode, (token, logprob, entropy) in zip(running, sample(logits, temperature, rng), strict=True):
-                episode.actions.append(len(episode.ids))
-                episode.ids.append(token)
-                episode.turn.append(token)
-                episode.logprobs.append(logprob)
-                episode.entropies.append(entropy)
-                if token in stops:
-                    ended.append((episode, chat.tokenizer.decode(episode.turn[:-1])))
-                elif len(episode.turn) >= args.max_turn_tokens or len(episode.ids) >= args.max_episode_tokens:
-                    episode.cut = True
-                    ended.append((episode, chat.tokenizer.decode(episode.turn)))
+            for index, (episode, tail) in enumerate(zip(running, tails, strict=True)):
+                # Every token is sampled as usual. A guess that it confirms only means that the next logits are ready.
+                while tail and episode.ids == sequences[index][: len(episode.ids)]:
+                    row = slots.index(tail.pop(0))
+                    episode.actions.append(len(episode.ids))
+                    episode.ids.append(tokens[row][index])
+                    episode.turn.append(tokens[row][index])
+                    episode.logprobs.append(logprobs[row][index])
+                    episode.entropies.append(entropies[row])
+                    stopped = episode.ids[-1] in stops
+                    full = len(episode.turn) >= args.max_turn_tokens or len(episode.ids) >= args.max_episode_tokens
+                    if stopped or full:
+                        episode.cut |= not stopped
+                        ended.append((episode, chat.tokenizer.decode(episode.turn[:-1] if stopped else episode.turn)))
+                        break
+                packed.uses[index, tail] = False  # the guesses that went unused
+            seen = torch.cat([seen, packed.uses], dim=1)
 
             start = time.perf_counter()
             jobs = [pool.submit(env_step, args, e.task.db, text, len(e.outcomes) + 1) for e, text in ended]
@@ -463,11 +482,11 @@ def rollout(
                 end_turn(args, chat, episode, text, job.result())
             sql_seconds += time.perf_counter() - start
 
-            if any(episode.done for episode in running):  # drop them, and the slots that no one else uses
-                seen = seen[[index for index, episode in enumerate(running) if not episode.done]]
-                bar.update(len(running) - len(seen))
-                running = [episode for episode in running if not episode.done]
-                keep = seen.any(dim=0).nonzero()[:, 0]
+            seen = seen[[index for index, episode in enumerate(running) if not episode.done]]
+            bar.update(len(running) - len(seen))
+            running = [episode for episode in running if not episode.done]
+            keep = seen.any(dim=0).nonzero()[:, 0]
+            if len(keep) < 0.9 * seen.shape[1]:  # free the slots that no one uses any more
                 seen = seen[:, keep]
                 for layer in cache.layers:
                     layer.keys, layer.values = layer.keys.index_select(2, keep), layer.values.index_select(2, keep)

@@ -75,14 +75,38 @@ def test_the_attention_of_other_devices_gives_the_same(model, chat, monkeypatch)
     assert [episode.ids for episode in play(model, chat)] == [episode.ids for episode in expected]
 
 
+@pytest.mark.parametrize("right", [0, 2, 99])
+def test_guesses_save_passes_and_change_nothing(model, chat, monkeypatch, right):
+    passes = []
+    model.base_model.register_forward_hook(lambda *_: passes.append(1))
+    monkeypatch.setattr(script, "guess", lambda *_: [])
+    expected = play(model, chat, count=1, temperature=0.0)
+    unaided = len(passes)
+
+    def guess(ids, count):
+        future = next(episode.ids[len(ids) :] for episode in expected if episode.ids[: len(ids)] == ids)
+        return (future[:right] + [777] + future[right + 1 :])[:count]
+
+    monkeypatch.setattr(script, "guess", guess)
+    for actual, episode in zip(play(model, chat, count=1, temperature=0.0), expected, strict=True):
+        assert (actual.ids, actual.actions) == (episode.ids, episode.actions)
+        assert actual.logprobs == pytest.approx(episode.logprobs, abs=1e-4)
+    assert (len(passes) < 2 * unaided) == (right > 0)
+
+
+def test_guess():
+    assert script.guess([1, 2, 3, 4, 1, 2, 3, 5, 6, 7, 1, 2, 3], 2) == [5, 6]
+    assert script.guess([1, 2, 3, 4, 2, 3], 2) == script.guess([1, 2, 3, 4, 1, 2, 3], -1) == []
+
+
 def test_sampling_follows_the_whole_tempered_distribution():
     logits = torch.tensor([0.0, 1.0, -1e4, 2.0] + [0.0] * 96)
     probs = (logits / 0.5).softmax(-1)
-    draws = list(script.sample(logits.bfloat16().expand(20_000, -1), 0.5, random.Random(0)))
-    counts = Counter(token for token, _, _ in draws)
+    (tokens,), (logprobs,), (entropy,) = script.sample(logits.bfloat16()[None], 20_000, 0.5, random.Random(0))
+    counts = Counter(tokens)
     assert [counts[token] / 20_000 for token in range(100)] == pytest.approx(probs.tolist(), abs=0.01)
     assert len(counts) == 99 and 2 not in counts
-    token, logprob, entropy = draws[0]
+    token, logprob = tokens[0], logprobs[0]
     assert (logprob, entropy) == pytest.approx(
         (math.log(probs[token]), torch.special.entr(probs).sum().item()), abs=1e-5
     )
@@ -103,7 +127,8 @@ def test_greedy_output_does_not_depend_on_neighbours(model, chat):
 @pytest.mark.parametrize("end", [2, 0], ids=["end of turn and pad", "another end token"])
 def test_an_end_token_stops_the_turn_and_is_trained(model, chat, monkeypatch, end):
     tokens = iter([*chat.tokenizer.convert_tokens_to_ids(["c", "a", "t"]), end])  # not how "cat" would be encoded
-    monkeypatch.setattr(script, "sample", lambda *_: [(next(tokens), 0.0, 0.0)])
+    monkeypatch.setattr(script, "sample", lambda *_: ([[next(tokens)]], [[0.0]], [0.0]))
+    monkeypatch.setattr(script, "guess", lambda *_: [])
     (episode,) = play(model, chat, tasks=TASKS[:1], count=1)
     assert episode.answer == "cat" and not episode.cut
     assert [episode.ids[at] for at in episode.actions] == [*chat.tokenizer.convert_tokens_to_ids(list("cat")), end]
