@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint
 
 demo: .venv/installed
-	$(BIN)/python grpo_multiturn_sql.py
+	$(BIN)/python grpo_multiturn_sql.py --no-eval-base
 
 test: .venv/installed
 	$(BIN)/python -m pytest

@@ -98,6 +98,8 @@ class Args:
     """questions to draw from the reported split (0: all)"""
     eval_samples: int = 0
     """episodes to sample for each reported question, at --temperature (0: one, greedily)"""
+    eval_base: bool = True
+    """also score --model as it was before the warm start"""
     val_size: int = 32
     """questions to validate on (0: no validation)"""
     eval_every: int = 10
@@ -204,21 +206,20 @@ class Chat:
     """A chat template, read once. Episodes then only append token IDs, as some templates rewrite earlier turns."""
 
     def __init__(self, model: str, system_prompt: str) -> None:
-        self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model, clean_up_tokenization_spaces=False)
-        if not self.tokenizer.chat_template:
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model, clean_up_tokenization_spaces=False)
+        if not tokenizer.chat_template:
             raise ValueError(f"--model {model} has no chat template; use its instruction-tuned version")
         turns = [("system", system_prompt), ("user", "@USER@"), ("assistant", "@MODEL@"), ("user", "@USER@")]
         messages = [{"role": role, "content": content} for role, content in turns if content]
-        self.opening, whole = (
-            self.tokenizer.apply_chat_template(some, tokenize=False, add_generation_prompt=True)
-            for some in (messages[:-2], messages)
-        )
-        controls = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self.tokenizer = tokenizer
+        self.opening: str = tokenizer.apply_chat_template(messages[:-2], tokenize=False, add_generation_prompt=True)
+        whole = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self.control = re.compile(f"({'|'.join(map(re.escape, controls))})")
         after_turn = self.control.split(whole.split("@MODEL@")[1], maxsplit=1)
         if len(after_turn) < 3 or after_turn[0].strip():
             raise ValueError(f"--model {model}: its chat template does not end a turn with a special token")
-        self.end_of_turn: int = self.tokenizer.convert_tokens_to_ids(after_turn[1])
+        self.end_of_turn: int = tokenizer.convert_tokens_to_ids(after_turn[1])
         self.between_turns: str = after_turn[2]
 
     def encode(self, frame: str, text: str = "") -> list[int]:
@@ -335,7 +336,8 @@ class Packed(NamedTuple):
 def pack(sequences: list[list[int]], starts: list[int], device: torch.device) -> Packed:
     """Lay the tokens from `starts` on in one row, as a prefix tree: what sequences begin with alike is there once."""
     slots: dict[tuple, int] = {}
-    ids, positions, owners, paths = [], [], [], []
+    ids: list[int] = []
+    positions, owners, paths = [], [], []
     for index, (sequence, start) in enumerate(zip(sequences, starts, strict=True)):
         parent: int | tuple = tuple(sequence[:start])
         path = []
@@ -392,7 +394,7 @@ def split_by_tokens(episodes: Sequence[Episode], budget: int, reserve: int = 0) 
     used = 0
     for index in sorted(range(len(episodes)), key=lambda index: episodes[index].ids):  # like prefixes become neighbours
         ids = episodes[index].ids
-        used += len(ids) - len(os.path.commonprefix([previous, ids])) + reserve  # type: ignore[type-var]
+        used += len(ids) - len(os.path.commonprefix([previous, ids])) + reserve
         if used > budget or not batches:
             batches.append([])
             used = len(ids) + reserve
@@ -516,7 +518,7 @@ def demonstrate(args: Args, chat: Chat, task: Task, rng: random.Random) -> Episo
         text = thought + (call(query) if query else f"<answer>{gold}</answer>")
         ids = taught = [*chat.encode("@USER@", text), chat.end_of_turn]
         if query == broken:  # imitated only up to its mistake
-            taught = os.path.commonprefix([ids, chat.encode("@USER@", call(gold))])  # type: ignore[type-var]
+            taught = list(os.path.commonprefix([ids, chat.encode("@USER@", call(gold))]))
         episode.actions += range(len(episode.ids), len(episode.ids) + len(taught))
         episode.ids += ids
         outcome = env_step(args, task.db, text, turn)
@@ -656,14 +658,14 @@ def evaluate(
         def matches(query: str | None, twins: int = 0) -> bool:
             return sql.match(task.db, task.gold, query or "", rule=task.rule, twins=twins, timeout=args.sql_timeout)
 
-        played = []
+        played: list[dict[str, Any]] = []
         for episode in group:
             first = episode.outcomes[0] if episode.outcomes else Outcome()
             scores = {"score": matches(episode.answer), "guarded": matches(episode.answer, args.twins)}
             scores["first_query"] = matches(first.answer or first.query)
             played.append({"messages": episode.messages[2:], "answer": episode.answer, "cut": episode.cut} | scores)
         means = {name: float(np.mean([episode[name] for episode in played])) for name in scores}
-        record = {"question": task.question, "db_id": task.db.stem, "difficulty": task.difficulty}
+        record: dict[str, Any] = {"question": task.question, "db_id": task.db.stem, "difficulty": task.difficulty}
         record |= {"input": group[0].messages[:2], "output": played, "reference": task.gold}
         return record | {"scores": means | {f"pass@{len(group)}": float(means["score"] > 0)}}
 
@@ -688,7 +690,7 @@ def paired_gain(before: list[float], after: list[float]) -> dict[str, float]:
 
 def report(args: Args, chat: Chat, tasks: list[Task], run_dir: Path, history: list, tracker: Any) -> dict[str, Any]:
     """Score each stage on the reported split, once all training is over, and write the results."""
-    stages = {"base": args.model} if args.sft_steps else {}
+    stages = {"base": args.model} if args.sft_steps and args.eval_base else {}
     stages |= {"sft": str(run_dir / "sft"), "rl": str(run_dir / "model")}
     scored = {}
     for stage, source in ({"model": args.model} if args.eval_only else stages).items():
