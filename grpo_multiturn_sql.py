@@ -44,6 +44,7 @@ from common import rewards, sql, sql_rewrite, sql_tasks
 from common.sql_tasks import Task
 
 FORMAT_VERSION = 1  # of the run folder
+PRINTED = ("score", "guarded", "pass@", "turns")  # the columns of the closing table
 LOGITS_AT_ONCE = 2**25
 SYSTEM_PROMPT = """Answer the question with one SQLite query. Explore the database and check your query with this tool:
 <tool_call>{"name": "execute_sql", "arguments": {"sql_query": "..."}}</tool_call>
@@ -94,6 +95,8 @@ class Args:
 
     eval_only: bool = False
     """score --model on the reported split, without training"""
+    report: bool = True
+    """score the reported split at the end; turn it off while you tune, and on again for the run that you keep"""
     eval_size: int = 0
     """questions to draw from the reported split (0: all)"""
     eval_samples: int = 0
@@ -246,7 +249,7 @@ class Outcome(NamedTuple):
     observation: str | None = None  # the next user message; None ends the episode
     answer: str | None = None
     query: str | None = None  # what the tool was asked to run
-    failed: bool = False  # whether the tool replied with an error
+    error: str | None = None  # if the tool replied with one
 
 
 def env_step(args: Args, db: Path, text: str, turn: int) -> Outcome:
@@ -275,7 +278,7 @@ def env_step(args: Args, db: Path, text: str, turn: int) -> Outcome:
     observation = f"<tool_response>\n{shown}\n</tool_response>"
     if turn == args.max_turns:
         observation += f"\n{FINAL_REQUEST}"
-    return Outcome(observation, query=query, failed=bool(result.error))
+    return Outcome(observation, query=query, error=result.error)
 
 
 # ------------------------------------------------------------------------------------------------------------ Rollout
@@ -452,9 +455,9 @@ def rollout(
             sequences = [episode.ids + guess(episode.ids, spare) for episode in running]
             packed = pack(sequences, seen.sum(dim=1).tolist(), model.device)
             hidden = forward_packed(model, packed, model.dtype, cache, seen)
-            tails = [
-                path[len(e.ids) - len(s) - 1 :] for e, s, path in zip(running, sequences, packed.paths, strict=True)
-            ]
+            tails = []  # for each episode, the slots of its last token and of its guesses
+            for episode, sequence, path in zip(running, sequences, packed.paths, strict=True):
+                tails.append(path[len(episode.ids) - len(sequence) - 1 :])
             slots = sorted(set().union(*tails))
             logits = model.get_output_embeddings()(hidden[slots])
             tokens, logprobs, entropies = sample(logits, len(running), temperature, rng)
@@ -523,7 +526,8 @@ def demonstrate(args: Args, chat: Chat, task: Task, rng: random.Random) -> Episo
         episode.ids += ids
         outcome = env_step(args, task.db, text, turn)
         end_turn(args, chat, episode, text, outcome)
-        thought = "<think>That failed, so I fix it.</think>" if outcome.failed else "<think>That works.</think>"
+        finding = sql_rewrite.advise(broken, outcome.error, gold, columns) if outcome.error else "That works."
+        thought = f"<think>{finding}</think>"
     return episode
 
 
@@ -641,7 +645,7 @@ def describe_episodes(episodes: list[Episode]) -> dict[str, float]:
     entropies = [entropy for episode in episodes for entropy in episode.entropies]
     return {
         "turns": float(np.mean([len(episode.outcomes) for episode in episodes])),
-        "tool_errors": float(np.mean([sum(outcome.failed for outcome in episode.outcomes) for episode in episodes])),
+        "tool_errors": float(np.mean([sum(bool(each.error) for each in episode.outcomes) for episode in episodes])),
         "no_answer": float(np.mean([episode.answer is None for episode in episodes])),
         "cut": float(np.mean([episode.cut for episode in episodes])),
         "length": len(entropies) / len(episodes),
@@ -724,9 +728,7 @@ def report(args: Args, chat: Chat, tasks: list[Task], run_dir: Path, history: li
 
 def print_results(run_dir: Path) -> dict[str, Any]:
     results = read_json(run_dir / "results.json")
-    names = [
-        name for name in next(iter(results["details"].values())) if name.startswith(("score", "guard", "pass", "turn"))
-    ]
+    names = [name for name in next(iter(results["details"].values())) if name.startswith(PRINTED)]
     print(f"\n{results['metric']} on {results['n']} held-out questions, in {run_dir}")
     print(" " * 6 + "".join(f"{name:>9}" for name in names))
     for stage, summary in results["details"].items():
@@ -827,7 +829,7 @@ def open_run(args: Args, run_dir: Path) -> dict[str, Any]:
     if (saved or has_results) and saved.get("format_version") != FORMAT_VERSION:
         raise ValueError(f"--run-dir {run_dir} holds files that this release did not write; choose another")
     if has_results:
-        free = {"run_dir", "device", "track", "wandb_project", "wandb_entity", "eval_every", "save_every"}
+        free = {"run_dir", "device", "track", "wandb_project", "wandb_entity", "eval_every", "save_every", "report"}
         before = asdict(Args()) | saved["args"]
         before["total_steps"] = max(before["total_steps"], args.total_steps)  # a run can be extended
         if changed := [f"{flag(k)} {before[k]!r}" for k, v in asdict(args).items() if k not in free and v != before[k]]:
@@ -888,9 +890,8 @@ def main(args: Args) -> dict[str, Any]:
         if loaded and not train:
             raise ValueError("every training prompt is longer than --max-episode-tokens; raise it, or choose --tables")
         config = open_run(args, run_dir)
-        if (run_dir / "results.json").exists() and read_json(run_dir / "results.json")[
-            "total_steps"
-        ] == args.total_steps:
+        results = run_dir / "results.json"
+        if results.exists() and read_json(results)["total_steps"] == args.total_steps:
             return print_results(run_dir)
         policy = load_model(args.model, device, torch.float32)
         check_model(args, policy)
@@ -996,7 +997,11 @@ def main(args: Args) -> dict[str, Any]:
 
     save_model(run_dir / "model", policy, chat.tokenizer)
     optimizer.state.clear()  # makes room for the models to score
-    return report(args, chat, test, run_dir, history, tracker)
+    if args.report:
+        return report(args, chat, test, run_dir, history, tracker)
+    if tracker:
+        tracker.finish()
+    return {}
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def test_observations(db, query, settings, shown):
 @pytest.mark.parametrize("closing", ["</tool_call>", ""])
 def test_malformed_call_gets_an_error_and_goes_on(db, body, closing):
     outcome = env_step(Args(), db, f"<tool_call>{body}{closing}", turn=1)
-    assert outcome.failed and script.BAD_CALL in outcome.observation
+    assert outcome.error and script.BAD_CALL in outcome.observation
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_demonstrations_equal_the_template_and_teach_only_good_turns(chat, task)
         assert episode.answer == task.gold
         turns = [message["content"] + "<|im_end|>" for message in episode.messages[2::2]]
         taught = chat.tokenizer.decode([episode.ids[at] for at in episode.actions])
-        failures = [outcome.failed for outcome in episode.outcomes]
+        failures = [bool(outcome.error) for outcome in episode.outcomes]
         if failures[0]:
             rest = "".join(turns[1:])
             start = taught.removesuffix(rest)

@@ -194,6 +194,13 @@ def test_finished_extended_and_changed_runs(args, toy_task, monkeypatch, tmp_pat
             script.main(replace(args, **change))
 
 
+def test_a_run_can_leave_the_reported_split_for_later(args, toy_task):
+    assert script.main(replace(args, report=False)) == {}
+    assert {path.name for path in Path(args.run_dir).iterdir()}.isdisjoint({"scored", "results.json"})
+    before = read_lines(args, "metrics.jsonl")
+    assert set(script.main(args)["scores"]) == {"sft", "rl"} and read_lines(args, "metrics.jsonl") == before
+
+
 def test_a_folder_with_other_things_in_it_is_not_overwritten(args):
     shutil.copytree(args.model, args.run_dir)
     with pytest.raises(SystemExit, match="--run-dir"):
