@@ -48,7 +48,8 @@ def task(db):
 )
 def test_observations(db, query, settings, shown):
     outcome = env_step(Args(**settings), db, f"<think>Let me see.</think>\n{call(query)}", turn=1)
-    assert outcome == Outcome(f"<tool_response>\n{shown}\n</tool_response>", None, query, shown.startswith("Error"))
+    error = shown.removeprefix("Error: ") if shown.startswith("Error: ") else None
+    assert outcome == Outcome(f"<tool_response>\n{shown}\n</tool_response>", None, query, error)
 
 
 @pytest.mark.parametrize(
