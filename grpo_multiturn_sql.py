@@ -171,7 +171,7 @@ class Args:
     """weight of the KL term against the model that RL started from"""
     max_grad_norm: float = 1.0
     """gradients are clipped to this norm"""
-    micro_batch_tokens: int = 1024
+    micro_batch_tokens: int = 768
     """tokens in one training pass; it bounds memory, and does not change the gradient"""
     rollout_tokens: int = 8192
     """roughly how many tokens the sampler holds at once"""
@@ -588,8 +588,9 @@ def action_logprobs(args: Args, model: Any, episodes: list[Episode], temperature
     return logprobs[pad(rows, model.device)] * mask, mask
 
 
-def optimizer_step(args: Args, policy: Any, optimizer: torch.optim.Optimizer) -> float:
-    norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), args.max_grad_norm, error_if_nonfinite=True)
+def optimizer_step(args: Args, optimizer: torch.optim.Optimizer) -> float:
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    norm = torch.nn.utils.clip_grad_norm_(weights, args.max_grad_norm, error_if_nonfinite=True)
     optimizer.step()
     optimizer.zero_grad()
     return norm.item()
@@ -604,7 +605,7 @@ def sft_update(args: Args, policy: Any, optimizer: Any, episodes: list[Episode])
         loss = -logprobs.sum() / total_tokens
         loss.backward()
         total_loss += loss.item()
-    return {"losses/sft": total_loss, "losses/grad_norm": optimizer_step(args, policy, optimizer)}
+    return {"losses/sft": total_loss, "losses/grad_norm": optimizer_step(args, optimizer)}
 
 
 def grpo_update(
@@ -634,7 +635,7 @@ def grpo_update(
             per_token["sampler_gap"] = (old[number] - pad([episode.logprobs for episode in batch], mask.device)).abs()
             for name, values in per_token.items():
                 stats[name] += (values * mask).sum().item() / trained_tokens
-        stats["grad_norm"] += optimizer_step(args, policy, optimizer)
+        stats["grad_norm"] += optimizer_step(args, optimizer)
     return {f"losses/{name}": total / args.update_epochs for name, total in stats.items()}
 
 
@@ -829,7 +830,8 @@ def open_run(args: Args, run_dir: Path) -> dict[str, Any]:
     if (saved or has_results) and saved.get("format_version") != FORMAT_VERSION:
         raise ValueError(f"--run-dir {run_dir} holds files that this release did not write; choose another")
     if has_results:
-        free = {"run_dir", "device", "track", "wandb_project", "wandb_entity", "eval_every", "save_every", "report"}
+        free = {"run_dir", "device", "track", "wandb_project", "wandb_entity", "report"}
+        free |= {name for name in asdict(args) if name.endswith("_every")}
         before = asdict(Args()) | saved["args"]
         before["total_steps"] = max(before["total_steps"], args.total_steps)  # a run can be extended
         if changed := [f"{flag(k)} {before[k]!r}" for k, v in asdict(args).items() if k not in free and v != before[k]]:

@@ -211,8 +211,11 @@ def columns(db: str | Path) -> dict[str, list[str]]:
     return found
 
 
-def schema_text(db: str | Path, tables: Sequence[str] = (), values: int = 0) -> str:
-    """A line for each table (or each of `tables`): its columns, types, keys, and up to `values` values a column."""
+def schema_text(db: str | Path, tables: Sequence[str] = (), values: int = 0, names_only: bool = False) -> str:
+    """A line for each table (or each of `tables`): its columns, types, keys, and up to `values` values a column.
+
+    With `names_only` it is one line: `t(a,b), u(c)`.
+    """
 
     def show(name: str) -> str:
         return name if name.isidentifier() else quote(name)
@@ -220,6 +223,9 @@ def schema_text(db: str | Path, tables: Sequence[str] = (), values: int = 0) -> 
     lines = []
     for table, names in columns(db).items():
         if tables and table.lower() not in map(str.lower, tables):
+            continue
+        if names_only:
+            lines.append(f"{show(table)}({','.join(map(show, names))})")
             continue
         parents = {}
         for _, _, parent, source, target, *_ in _read(db, f"PRAGMA foreign_key_list({quote(table)})"):
@@ -239,4 +245,4 @@ def schema_text(db: str | Path, tables: Sequence[str] = (), values: int = 0) -> 
                 part += f" {[value for (value,) in rows]}" if rows else ""
             parts.append(part)
         lines.append(f"{show(table)}({', '.join(parts)})")
-    return "\n".join(lines)
+    return (", " if names_only else "\n").join(lines)

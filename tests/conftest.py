@@ -76,3 +76,27 @@ def tiny_models(tmp_path_factory):
         model.save_pretrained(folders[name])
         tokenizer.save_pretrained(folders[name])
     return folders
+
+
+@pytest.fixture(scope="session")
+def tiny_seq2seq(tmp_path_factory):
+    """The same for encoder-decoders."""
+    import torch
+    import transformers
+
+    t5 = dict(d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4, dropout_rate=0.5, decoder_start_token_id=0)
+    bart = dict(d_model=32, encoder_layers=1, decoder_layers=2, encoder_ffn_dim=64, decoder_ffn_dim=64, dropout=0.5)
+    bart |= dict(encoder_attention_heads=4, decoder_attention_heads=4, attention_dropout=0.5, init_std=0.2)
+    configs = {
+        "t5": ("google/flan-t5-small", transformers.T5Config(feed_forward_proj="gated-gelu", **t5)),
+        "bart": ("facebook/bart-base", transformers.BartConfig(**bart)),
+    }
+    folders = {}
+    for name, (tokenizer, config) in configs.items():
+        torch.manual_seed(0)
+        model = transformers.AutoModelForSeq2SeqLM.from_config(config).to(torch.bfloat16)
+        model.generation_config.update(do_sample=True, top_k=2, num_beams=4, no_repeat_ngram_size=1)
+        folders[name] = str(tmp_path_factory.mktemp(name))
+        model.save_pretrained(folders[name])
+        transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folders[name])
+    return folders

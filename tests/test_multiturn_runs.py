@@ -1,6 +1,5 @@
 """grpo_multiturn_sql.py from end to end: learning, the run folder, resuming and the command line."""
 
-import contextlib
 import itertools
 import json
 import math
@@ -14,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import QUESTIONS, make_db, write_questions
-from safetensors.torch import load_file
+from run_helpers import metrics, read_lines, run_with_failing_writes, weights
 
 import grpo_multiturn_sql as script
 from grpo_multiturn_sql import Args, Outcome
@@ -50,34 +49,21 @@ def toy_task(monkeypatch):
     monkeypatch.setattr(script, "compute_reward", lambda args, task, answer: float("e" in answer))
 
 
-def read_lines(args, name):
-    return [json.loads(line) for line in (Path(args.run_dir) / name).read_text().splitlines()]
-
-
-def metrics(args):
-    return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in read_lines(args, "metrics.jsonl")]
-
-
-def weights(args, folder="model"):
-    tensors = load_file(Path(args.run_dir) / folder / "model.safetensors")
-    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
-
-
 @pytest.mark.parametrize("sign", [1, -1])
 def test_learns_from_reward_alone_and_not_with_the_sign_flipped(args, toy_task, monkeypatch, sign):
     advantages = script.rewards.group_advantages
     monkeypatch.setattr(script.rewards, "group_advantages", lambda *a, **k: sign * advantages(*a, **k))
-    args = replace(args, total_steps=25, group_size=16, max_turn_tokens=1, learning_rate=0.03, val_size=0)
+    args = replace(args, total_steps=35, group_size=64, max_turn_tokens=1, learning_rate=0.02, val_size=0)
     script.main(args)
     rows = metrics(args)[1:]
     start, end = (sum(row["charts/reward"] for row in part) / 3 for part in (rows[:3], rows[-3:]))
     assert 0.3 < start < 0.7
-    assert end > 0.9 if sign == 1 else end < start
+    assert end > 0.9 if sign == 1 else end < 0.3
     assert max(row["losses/sampler_gap"] for row in rows) < 1e-4  # so the sampler had each step's new weights
 
 
 def test_bf16_keeps_fp32_master_weights_and_logs_the_gap(args, toy_task):
-    args = replace(args, precision="bf16", learning_rate=1e-6, warmup_steps=0)
+    args = replace(args, precision="bf16", learning_rate=1e-6, warmup_steps=0, group_size=16, max_turn_tokens=1)
     script.main(args)
     change = (weights(args) - weights(args, "sft")).abs().max()
     assert weights(args).dtype == torch.float32 and 5e-7 < change < 2e-6
@@ -144,33 +130,13 @@ def test_a_whole_run_writes_its_folder_and_scores_the_same_afresh(args, tmp_path
     assert read_lines(again, "predictions.jsonl") == read_lines(args, "predictions.jsonl")
 
 
-class Killed(BaseException):
-    pass
-
-
 def test_a_run_stopped_at_any_write_resumes_to_the_same_end(args, toy_task, monkeypatch, tmp_path):
     args = replace(args, sft_steps=2, total_steps=4, save_every=2, eval_every=2, kl_coef=0.1, learning_rate=0.01)
     results = script.main(args)
     assert metrics(args)[-1]["losses/kl"] > 0
 
-    # Each attempt gets one file further than the last, and dies with the next one half written.
-    broken, written = replace(args, run_dir=str(tmp_path / "broken")), set()
-    swap = os.replace
-
-    def failing_swap(new, path):
-        rows = len(read_lines(broken, "metrics.jsonl")) if Path(path).name == "checkpoint.pt" else 0
-        if str(path).startswith(broken.run_dir) and (path, rows) not in written:
-            written.add((path, rows))
-            if Path(new).is_file():
-                Path(new).write_bytes(b"half")
-            raise Killed
-        swap(new, path)
-
-    monkeypatch.setattr(os, "replace", failing_swap)
-    while not (Path(broken.run_dir) / "results.json").exists():
-        with contextlib.suppress(Killed):
-            script.main(broken)
-    assert sum(path.name == "checkpoint.pt" for path, _ in written) == 3
+    broken = replace(args, run_dir=str(tmp_path / "broken"))
+    assert run_with_failing_writes(script, broken, monkeypatch) == 3
     assert metrics(broken) == metrics(args) and torch.equal(weights(broken), weights(args))
     assert script.main(broken)["scores"] == results["scores"]
 
