@@ -45,7 +45,7 @@ from common.sql_tasks import Task
 
 FORMAT_VERSION = 1  # of the run folder
 PRINTED = ("score", "guarded", "pass@", "turns")  # the columns of the closing table
-LOGITS_AT_ONCE = 2**25
+LOGITS_AT_ONCE = 20_000_000
 SYSTEM_PROMPT = """Answer the question with one SQLite query. Explore the database and check your query with this tool:
 <tool_call>{"name": "execute_sql", "arguments": {"sql_query": "..."}}</tool_call>
 Whenever you learn something, reason in <think></think> tags. Then give the final query in <answer></answer> tags."""
@@ -906,7 +906,7 @@ def main(args: Args) -> dict[str, Any]:
         return report(args, chat, test, run_dir, [], tracker)
 
     sampler = load_model(args.model, device, dtype)
-    optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=0.0, fused=True)
+    optimizer: Any = torch.optim.AdamW(policy.parameters(), weight_decay=0.0, fused=True)
     history: list[dict[str, float]] = []
 
     def log(step: int, metrics: dict[str, float]) -> None:
@@ -998,7 +998,7 @@ def main(args: Args) -> dict[str, Any]:
             save()
 
     save_model(run_dir / "model", policy, chat.tokenizer)
-    optimizer.state.clear()  # makes room for the models to score
+    policy = sampler = reference = optimizer = None  # makes room for the models to score
     if args.report:
         return report(args, chat, test, run_dir, history, tracker)
     if tracker:
