@@ -14,6 +14,7 @@ Departures: the warm start, since a small model never calls a tool by chance; an
 the database, or copying a result into `SELECT 6` would pay; DAPO's clip and token average, and no KL, by default.
 """
 
+import gc
 import itertools
 import json
 import os
@@ -173,6 +174,8 @@ class Args:
     """gradients are clipped to this norm"""
     micro_batch_tokens: int = 768
     """tokens in one training pass; it bounds memory, and does not change the gradient"""
+    activation_checkpointing: bool = True
+    """run each layer again in the backward pass rather than keep its activations: less memory, a slower update"""
     rollout_tokens: int = 8192
     """roughly how many tokens the sampler holds at once"""
 
@@ -578,7 +581,7 @@ def action_logprobs(args: Args, model: Any, episodes: list[Episode], temperature
         rows.append([choices.setdefault((path[at - 1], episode.ids[at]), len(choices)) for at in episode.actions])
     slots, targets = torch.tensor(list(choices), device=model.device).T
     _, dtype = choose_hardware(args)
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False):
         hidden = forward_packed(model, packed, dtype)[slots]
         # Logits are large: of all chunks but the last, the backward pass makes them again rather than keep them.
         size = LOGITS_AT_ONCE // model.config.vocab_size
@@ -730,7 +733,7 @@ def report(args: Args, chat: Chat, tasks: list[Task], run_dir: Path, history: li
 def print_results(run_dir: Path) -> dict[str, Any]:
     results = read_json(run_dir / "results.json")
     names = [name for name in next(iter(results["details"].values())) if name.startswith(PRINTED)]
-    print(f"\n{results['metric']} on {results['n']} held-out questions, in {run_dir}")
+    print(f"\n{results['metric']} on {results['n']} held-out examples, in {run_dir}")
     print(" " * 6 + "".join(f"{name:>9}" for name in names))
     for stage, summary in results["details"].items():
         print(f"{stage:<6}" + "".join(f"{summary[name]:>9.3f}" for name in names))
@@ -791,6 +794,15 @@ def check_model(args: Args, model: Any) -> None:
         torch.testing.assert_close(model.get_output_embeddings()(hidden[-1]), plain, atol=1e-3, rtol=1e-3)
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"--model {args.model} cannot run on packed rows, as Llama and Qwen2 models can") from error
+
+
+def checkpoint_layers(model: Any) -> None:
+    """For packed rows only. The switch in transformers needs training mode, which would turn dropout on."""
+    if model.device.type == "cpu":  # the backward pass runs outside `forward_packed`, and needs the same attention
+        model.config._attn_implementation = "cleantune_cpu"
+    for layer in model.modules():
+        if isinstance(layer, transformers.GradientCheckpointingLayer):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
 def write_file(path: Path, write: Callable[[Path], Any]) -> None:
@@ -905,6 +917,8 @@ def main(args: Args) -> dict[str, Any]:
     if args.eval_only:
         return report(args, chat, test, run_dir, [], tracker)
 
+    if args.activation_checkpointing:
+        checkpoint_layers(policy)
     sampler = load_model(args.model, device, dtype)
     optimizer: Any = torch.optim.AdamW(policy.parameters(), weight_decay=0.0, fused=True)
     history: list[dict[str, float]] = []
@@ -998,7 +1012,8 @@ def main(args: Args) -> dict[str, Any]:
             save()
 
     save_model(run_dir / "model", policy, chat.tokenizer)
-    policy = sampler = reference = optimizer = None  # makes room for the models to score
+    policy = sampler = reference = optimizer = None
+    gc.collect()  # makes room for the models to score
     if args.report:
         return report(args, chat, test, run_dir, history, tracker)
     if tracker:

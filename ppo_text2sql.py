@@ -695,7 +695,7 @@ def report(args: Args, reward: Reward, tasks: list[Task], run_dir: Path, history
 def print_results(run_dir: Path) -> dict[str, Any]:
     results = read_json(run_dir / "results.json")
     names = [name for name in next(iter(results["details"].values())) if name.startswith(PRINTED)]
-    print(f"\n{results['metric']} on {results['n']} held-out questions, in {run_dir}")
+    print(f"\n{results['metric']} on {results['n']} held-out examples, in {run_dir}")
     print(" " * 6 + "".join(f"{name:>9}" for name in names))
     for stage, summary in results["details"].items():
         print(f"{stage:<6}" + "".join(f"{summary[name]:>9.3f}" for name in names))

@@ -186,6 +186,12 @@ def test_gradient_is_that_of_one_plain_forward_per_episode(model, chat, tiny_mod
         actual, _ = gradient(model, replace(args, micro_batch_tokens=budget), episodes, advantages, reference)
         assert (actual - expected).norm() < 1e-4 * expected.norm()
 
+    calls = []
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    script.checkpoint_layers(model)
+    actual, _ = gradient(model, replace(args, micro_batch_tokens=10_000), episodes, advantages, reference)
+    assert (actual - expected).norm() < 1e-4 * expected.norm() and len(calls) == 2
+
 
 def test_first_ratio_is_one_and_first_kl_is_zero(model, chat):
     args = replace(ARGS, kl_coef=0.1, temperature=0.7, clip_low=1e-4, clip_high=1e-4)
