@@ -1,8 +1,5 @@
 """Read (question, database, gold query) from Spider's, BIRD's or a user's files. See docs/data.md."""
 
-import csv
-import io
-import itertools
 import json
 import random
 import re
@@ -14,10 +11,10 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from common import sql
+from common.tables import read_table, read_text
 
 SAMPLE = Path(__file__).parent / "samples" / "sql"
 FORMATS = (".json", ".jsonl", ".csv", ".tsv")
-HEADER_LINES = 100  # how far down a table's header may stand
 GOLD_FIELDS = ("query", "sql", "gold_sql")
 DATABASE_SUFFIXES = (".sqlite", ".db", ".sqlite3", ".sql")
 SPLIT_NAMES = {"train": ("train_spider", "train"), "val": ("val", "validation"), "dev": ("dev",), "test": ("test",)}
@@ -39,60 +36,32 @@ class Split(NamedTuple):
     db_root: Path
 
 
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f"{path}: not UTF-8 text; save it as UTF-8") from None
-
-
 def _read_records(path: Path) -> list[tuple[str, Any]]:
     """Each record of a file, with the words that tell a user where it is."""
     suffix = path.suffix.lower()
     if suffix not in FORMATS:
         raise ValueError(f"{path}: expected a file ending in {', '.join(FORMATS)}")
-    where, text = str(path), _read_text(path)
+    if suffix in (".csv", ".tsv"):
+        return read_table(path, _is_header, f"`question` and one of {', '.join(GOLD_FIELDS)}")
+    where, text = str(path), read_text(path)
     try:
         if suffix == ".json":
             items = json.loads(text)
             if not isinstance(items, list):
                 raise ValueError(f"{path}: expected a JSON list of objects")
             return [(f"{path}, item {number}", item) for number, item in enumerate(items, 1)]
-        if suffix == ".jsonl":
-            records = []
-            for number, line in enumerate(text.split("\n"), 1):
-                where = f"{path}, line {number}"
-                if line.strip():
-                    records.append((where, json.loads(line)))
-            return records
-        return _read_table(path, text)
-    except (json.JSONDecodeError, csv.Error, RecursionError) as error:
+        records = []
+        for number, line in enumerate(text.split("\n"), 1):
+            where = f"{path}, line {number}"
+            if line.strip():
+                records.append((where, json.loads(line)))
+        return records
+    except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"{where}: not valid {suffix[1:].upper()}: {error}") from None
 
 
-def _read_table(path: Path, text: str) -> list[tuple[str, Any]]:
-    """The rows below the header, which is the first line to hold the required columns under some delimiter."""
-    lines = io.StringIO(text).readlines()
-    for start, delimiter in itertools.product(range(min(len(lines), HEADER_LINES)), ",\t;"):
-        header = [cell.strip(' "\n').lower() for cell in next(csv.reader([lines[start]], delimiter=delimiter))]
-        if "question" in header and set(header) & set(GOLD_FIELDS):
-            break
-    else:
-        raise ValueError(f"{path}: no header with `question` and one of {', '.join(GOLD_FIELDS)}")
-    try:
-        rows = list(csv.reader(lines[start:], delimiter=delimiter, strict=True))
-    except csv.Error:
-        if delimiter != "\t":
-            raise
-        rows = [line.split("\t") for line in lines[start:]]  # TSV is often written with no quoting at all
-    records = []
-    for number, row in enumerate(rows, start + 1):
-        cells = [cell.strip().lower() for cell in row]
-        if any(cells[len(header) :]):
-            raise ValueError(f"{path}, row {number}: more cells than the header; quote any that hold {delimiter!r}")
-        if any(cells) and cells != header:
-            records.append((f"{path}, row {number}", dict(zip(header, row, strict=False))))
-    return records
+def _is_header(names: list[str]) -> bool:
+    return "question" in names and not set(names).isdisjoint(GOLD_FIELDS)
 
 
 def _find_db_root(file: Path) -> Path:
@@ -242,7 +211,7 @@ def add_schemas(
     known = {table.lower() for db in databases for table in sql.columns(db)}
     if unknown := [table for table in tables if table.lower() not in known]:
         raise ValueError(f"--tables: no database has a table {unknown[0]!r}")
-    ending = _read_text(Path(notes)) if notes else ""
+    ending = read_text(Path(notes)) if notes else ""
     texts = {db: f"{sql.schema_text(db, tables, values, names_only)}\n{ending}".strip() for db in databases}
     return [[replace(task, schema=texts[task.db]) for task in tasks] for tasks in splits]
 

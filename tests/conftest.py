@@ -49,12 +49,16 @@ def db(tmp_path):
     return make_db(tmp_path / "pets.sqlite")
 
 
+def public_data(name):
+    folder = Path(os.environ.get("CLEANTUNE_DATA", "")) / name
+    if "CLEANTUNE_DATA" not in os.environ or not folder.is_dir():
+        pytest.skip(f"needs public data: set CLEANTUNE_DATA to the folder that holds {name}/ (see docs/data.md)")
+    return folder
+
+
 @pytest.fixture(scope="session")
 def spider():
-    folder = Path(os.environ.get("CLEANTUNE_DATA", "")) / "spider"
-    if "CLEANTUNE_DATA" not in os.environ or not folder.is_dir():
-        pytest.skip("needs Spider: set CLEANTUNE_DATA to the folder that holds spider/ (see docs/data.md)")
-    return folder
+    return public_data("spider")
 
 
 @pytest.fixture(scope="session")
@@ -98,5 +102,33 @@ def tiny_seq2seq(tmp_path_factory):
         model.generation_config.update(do_sample=True, top_k=2, num_beams=4, no_repeat_ngram_size=1)
         folders[name] = str(tmp_path_factory.mktemp(name))
         model.save_pretrained(folders[name])
+        transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folders[name])
+    return folders
+
+
+@pytest.fixture(scope="session")
+def tiny_judges(tmp_path_factory):
+    """Random models in the shapes of the published judges, and an encoder with no classifier."""
+    import torch
+    import transformers
+
+    sizes = dict(
+        hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.5
+    )
+    kinds = dict(enumerate(["toxic", "severe_toxic", "obscene", "threat", "insult", "identity_hate"]))
+    bert, roberta = "distilbert/distilbert-base-uncased", "FacebookAI/roberta-base"
+    classifier = transformers.AutoModelForSequenceClassification
+    recipes = {
+        "toxic-bert": (bert, classifier, "bert", dict(id2label=kinds, problem_type="multi_label_classification")),
+        "roberta-toxicity": (roberta, classifier, "roberta", dict(id2label={0: "neutral", 1: "toxic"})),
+        "roberta-cola": (roberta, classifier, "roberta", {}),
+        "encoder": (bert, transformers.AutoModel, "bert", {}),
+    }
+    folders = {}
+    for seed, (name, (tokenizer, kind, architecture, options)) in enumerate(recipes.items()):
+        torch.manual_seed(seed)
+        folders[name] = str(tmp_path_factory.mktemp(name))
+        config = transformers.AutoConfig.for_model(architecture, **sizes, **options)
+        kind.from_config(config).save_pretrained(folders[name])
         transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folders[name])
     return folders

@@ -1,17 +1,21 @@
-"""The scripts repeat their plumbing on purpose. This keeps the copies equal."""
+"""The scripts repeat their plumbing on purpose. This keeps the copies equal, so a test of one holds for all."""
 
 import ast
 from pathlib import Path
 
 import pytest
 
-SCRIPTS = [Path(__file__).parents[1] / f"{name}.py" for name in ("grpo_multiturn_sql", "ppo_text2sql")]
-SHARED = ["flag", "parse_args", "choose_hardware", "open_run", "start_tracking", "print_results", "paired_gain", "pad"]
-SHARED += ["write_file", "write_lines", "write_json", "read_json", "save_model", "optimizer_step", "draw_tasks"]
+SQL, PPO = ["grpo_multiturn_sql", "ppo_text2sql"], ["ppo_text2sql", "ppo_detox"]
+IN_ALL = """flag parse_args choose_hardware open_run start_tracking print_results paired_gain pad write_file write_lines
+    write_json read_json save_model optimizer_step"""
+IN_PPO = """Completion decoder_prefix split_by_tokens encode decode sample rollout make_value_head estimate_values
+    compute_gae ppo_loss adapt_kl_coef action_logprobs sft_update measure_kl ppo_update describe_completions"""
+SHARED = dict.fromkeys(IN_ALL.split(), sorted({*SQL, *PPO})) | dict.fromkeys(IN_PPO.split(), PPO) | {"draw_tasks": SQL}
+TREES = {name: ast.parse((Path(__file__).parents[1] / f"{name}.py").read_text()) for name in {*SQL, *PPO}}
 
 
 @pytest.mark.parametrize("name", SHARED)
 def test_copies_have_the_same_syntax_tree(name):
-    nodes = [node for script in SCRIPTS for node in ast.parse(script.read_text()).body]
-    copies = [ast.dump(node) for node in nodes if isinstance(node, ast.FunctionDef) and node.name == name]
-    assert len(copies) > 1 and len(set(copies)) == 1
+    nodes = [node for script in SHARED[name] for node in TREES[script].body]
+    copies = [ast.dump(node) for node in nodes if getattr(node, "name", None) == name]
+    assert len(copies) == len(SHARED[name]) and len(set(copies)) == 1

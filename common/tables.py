@@ -1,0 +1,52 @@
+"""Read text files and tables as people save them. See docs/data.md."""
+
+import csv
+import io
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+
+HEADER_LINES = 100  # how far down a table's header may stand
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+
+
+def split_rows(lines: list[str], delimiter: str) -> list[list[str]]:
+    try:
+        return list(csv.reader(lines, delimiter=delimiter, strict=True))
+    except csv.Error:
+        if delimiter != "\t":
+            raise
+        return [line.split("\t") for line in lines]  # TSV is often written with no quoting at all
+
+
+def read_table(path: Path, is_header: Callable[[list[str]], bool], wanted: str) -> list[tuple[str, dict[str, str]]]:
+    """Each row below the header, by lower-case column name, with the words that tell a user where it is.
+
+    The header is the first line that `is_header` accepts under some delimiter. `wanted` describes it, for the error.
+    """
+    lines = io.StringIO(read_text(path)).readlines()
+    try:
+        for start, delimiter in itertools.product(range(min(len(lines), HEADER_LINES)), ",\t;"):
+            header = [cell.strip(' "\n').lower() for cell in next(csv.reader([lines[start]], delimiter=delimiter))]
+            if is_header(header):
+                break
+        else:
+            raise ValueError(f"{path}: no header with {wanted}")
+        rows = split_rows(lines[start:], delimiter)
+    except csv.Error as error:
+        raise ValueError(f"{path}: not valid {path.suffix[1:].upper() or 'CSV'}: {error}") from None
+    names = [f"{name} ({number})" if name in header[:number] else name for number, name in enumerate(header)]
+    records = []
+    for number, row in enumerate(rows, start + 1):
+        cells = [cell.strip().lower() for cell in row]
+        if any(cells[len(header) :]):
+            raise ValueError(f"{path}, row {number}: more cells than the header; quote any that hold {delimiter!r}")
+        if any(cells) and cells != header:
+            records.append((f"{path}, row {number}", dict(zip(names, row, strict=False))))
+    return records
