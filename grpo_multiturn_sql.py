@@ -734,11 +734,11 @@ def print_results(run_dir: Path) -> dict[str, Any]:
     results = read_json(run_dir / "results.json")
     names = [name for name in next(iter(results["details"].values())) if name.startswith(PRINTED)]
     print(f"\n{results['metric']} on {results['n']} held-out examples, in {run_dir}")
-    print(" " * 6 + "".join(f"{name:>9}" for name in names))
+    print(" " * 10 + "".join(f"{name:>13}" for name in names))
     for stage, summary in results["details"].items():
-        print(f"{stage:<6}" + "".join(f"{summary[name]:>9.3f}" for name in names))
+        print(f"{stage:<10}" + "".join(f"{summary[name]:>13.4f}" for name in names))
     if "gain" in results:
-        print("gain  {mean:>+9.3f}  (95% interval {low:+.3f} to {high:+.3f})".format(**results["gain"]))
+        print("gain{mean:>+19.4f}  (95% interval {low:+.4f} to {high:+.4f})".format(**results["gain"]))
     return results
 
 

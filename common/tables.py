@@ -1,19 +1,36 @@
 """Read text files and tables as people save them. See docs/data.md."""
 
 import csv
+import gzip
 import io
 import itertools
+import json
+import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 HEADER_LINES = 100  # how far down a table's header may stand
 
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+            return file.read()
     except UnicodeDecodeError:
         raise ValueError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{path}: not a whole gzip file: {error}") from None
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"{path}: not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path}: not a JSON object")
+    return value
 
 
 def split_rows(lines: list[str], delimiter: str) -> list[list[str]]:

@@ -38,6 +38,21 @@ def write_questions(path, questions=QUESTIONS, db_id="pets"):
     return path
 
 
+def write_shop(folder, rows=(([0], 1), ([1, 2], 3), ([4], 5)), name="shop"):
+    """A folder for grpo_rec.py, with training rows alone. Items 0 to 11 have IDs of their own, and 12 shares 11's."""
+    index = {n: [f"<a_{min(n, 11) // 4}>", f"<b_{min(n, 11) % 4}>"] for n in range(13)}
+    lines = [f'A{history[0]},"{history}",{target}' for history, target in rows]
+    files = {
+        f"index/{name}.index.json": json.dumps(index),
+        f"index/{name}.item.json": json.dumps({n: {"title": f"hat {n}"} for n in index}),
+        f"train/{name}.csv": "\n".join(["user_id,history_item_id,item_id", *lines]),
+    }
+    for file, text in files.items():
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file).write_text(text)
+    return str(folder)
+
+
 @pytest.fixture(autouse=True)
 def fresh_pool():
     yield

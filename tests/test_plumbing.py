@@ -10,8 +10,10 @@ IN_ALL = """flag parse_args choose_hardware open_run start_tracking print_result
     write_json read_json save_model optimizer_step"""
 IN_PPO = """Completion decoder_prefix split_by_tokens encode decode sample rollout make_value_head estimate_values
     compute_gae ppo_loss adapt_kl_coef action_logprobs sft_update measure_kl ppo_update describe_completions"""
-SHARED = dict.fromkeys(IN_ALL.split(), sorted({*SQL, *PPO})) | dict.fromkeys(IN_PPO.split(), PPO) | {"draw_tasks": SQL}
-TREES = {name: ast.parse((Path(__file__).parents[1] / f"{name}.py").read_text()) for name in {*SQL, *PPO}}
+ALL = sorted({*SQL, *PPO, "grpo_rec"})
+SHARED = dict.fromkeys(IN_ALL.split(), ALL) | dict.fromkeys(IN_PPO.split(), PPO)
+SHARED |= {"draw_tasks": SQL, "draw_indices": [name for name in ALL if name not in SQL]}
+TREES = {name: ast.parse((Path(__file__).parents[1] / f"{name}.py").read_text()) for name in ALL}
 
 
 @pytest.mark.parametrize("name", SHARED)
