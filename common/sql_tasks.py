@@ -1,6 +1,5 @@
 """Read (question, database, gold query) from Spider's, BIRD's or a user's files. See docs/data.md."""
 
-import json
 import random
 import re
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from common import sql
-from common.tables import read_table, read_text
+from common.tables import parse_json, read_jsonl, read_table, read_text
 
 SAMPLE = Path(__file__).parent / "samples" / "sql"
 FORMATS = (".json", ".jsonl", ".csv", ".tsv")
@@ -43,21 +42,12 @@ def _read_records(path: Path) -> list[tuple[str, Any]]:
         raise ValueError(f"{path}: expected a file ending in {', '.join(FORMATS)}")
     if suffix in (".csv", ".tsv"):
         return read_table(path, _is_header, f"`question` and one of {', '.join(GOLD_FIELDS)}")
-    where, text = str(path), read_text(path)
-    try:
-        if suffix == ".json":
-            items = json.loads(text)
-            if not isinstance(items, list):
-                raise ValueError(f"{path}: expected a JSON list of objects")
-            return [(f"{path}, item {number}", item) for number, item in enumerate(items, 1)]
-        records = []
-        for number, line in enumerate(text.split("\n"), 1):
-            where = f"{path}, line {number}"
-            if line.strip():
-                records.append((where, json.loads(line)))
-        return records
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"{where}: not valid {suffix[1:].upper()}: {error}") from None
+    if suffix == ".jsonl":
+        return list(read_jsonl(path))
+    items = parse_json(str(path), read_text(path))
+    if not isinstance(items, list):
+        raise ValueError(f"{path}: expected a JSON list of objects")
+    return [(f"{path}, item {number}", item) for number, item in enumerate(items, 1)]
 
 
 def _is_header(names: list[str]) -> bool:

@@ -23,14 +23,27 @@ def read_text(path: Path) -> str:
         raise ValueError(f"{path}: not a whole gzip file: {error}") from None
 
 
-def read_object(path: Path) -> dict[str, Any]:
+def parse_json(where: str, text: str) -> Any:
     try:
-        value = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"{path}: not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{path}: not a JSON object")
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{where}: not valid JSON: {error}") from None
+
+
+def parse_object(where: str, text: str) -> dict[str, Any]:
+    if not isinstance(value := parse_json(where, text), dict):
+        raise ValueError(f"{where}: not a JSON object")
     return value
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    return parse_object(str(path), read_text(path))
+
+
+def read_jsonl(path: Path) -> list[tuple[str, dict[str, Any]]]:
+    """Each line's object, with the words that tell a user where it is."""
+    lines = [(f"{path}, line {number}", line) for number, line in enumerate(read_text(path).split("\n"), 1)]
+    return [(where, parse_object(where, line)) for where, line in lines if line.strip()]
 
 
 def split_rows(lines: list[str], delimiter: str) -> list[list[str]]:
