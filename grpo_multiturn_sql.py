@@ -657,12 +657,12 @@ def describe_episodes(episodes: list[Episode]) -> dict[str, float]:
     }
 
 
-def evaluate(
-    args: Args, model: Any, chat: Chat, tasks: list[Task], samples: int = 0
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """A summary, and a record of each question. With no `samples` there is one greedy episode for each."""
+def measure(args: Args, groups: list[list[Episode]]) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """A summary, and a record of each question, from its finished episodes."""
 
-    def judge(task: Task, group: list[Episode]) -> dict[str, Any]:
+    def judge(group: list[Episode]) -> dict[str, Any]:
+        task = group[0].task
+
         def matches(query: str | None, twins: int = 0) -> bool:
             return sql.match(task.db, task.gold, query or "", rule=task.rule, twins=twins, timeout=args.sql_timeout)
 
@@ -677,14 +677,21 @@ def evaluate(
         record |= {"input": group[0].messages[:2], "output": played, "reference": task.gold}
         return record | {"scores": means | {f"pass@{len(group)}": float(means["score"] > 0)}}
 
-    groups = [start_episodes(args, chat, task, samples or 1) for task in tasks]
-    episodes = [episode for group in groups for episode in group]
-    too_long = sum(group[0].done for group in groups)
-    rollout(args, model, chat, episodes, args.temperature if samples else 0.0, random.Random(f"{args.seed} eval"))
     with ThreadPoolExecutor(args.sql_workers) as pool:
-        records = list(pool.map(judge, tasks, groups))
+        records = list(pool.map(judge, groups))
     summary = {name: float(np.mean([record["scores"][name] for record in records])) for name in records[0]["scores"]}
-    return summary | describe_episodes(episodes) | {"too_long": too_long}, records
+    summary |= describe_episodes(list(itertools.chain(*groups)))
+    return summary | {"too_long": sum(not group[0].outcomes for group in groups)}, records
+
+
+def evaluate(
+    args: Args, model: Any, chat: Chat, tasks: list[Task], samples: int = 0
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Play each question `samples` times, or with none once greedily."""
+    groups = [start_episodes(args, chat, task, samples or 1) for task in tasks]
+    temperature, rng = args.temperature if samples else 0.0, random.Random(f"{args.seed} eval")
+    rollout(args, model, chat, list(itertools.chain(*groups)), temperature, rng)
+    return measure(args, groups)
 
 
 def paired_gain(before: list[float], after: list[float]) -> dict[str, float]:

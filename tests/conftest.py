@@ -1,6 +1,8 @@
 import json
 import os
 import sqlite3
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -62,6 +64,27 @@ def fresh_pool():
 @pytest.fixture
 def db(tmp_path):
     return make_db(tmp_path / "pets.sqlite")
+
+
+@pytest.fixture
+def chat_server():
+    """A stand-in OpenAI-compatible server. Its `reply(body)` gives a message, or None for an error."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.requests.append((self.path, self.headers["Authorization"], body))
+            if (message := server.reply(body)) is None:
+                return self.send_error(503)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"message": message}]}).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.requests = f"http://127.0.0.1:{server.server_port}/v1", []
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
 
 
 def public_data(name):

@@ -1,12 +1,9 @@
 """tools/search_reward.py, against a stand-in server of the test's own."""
 
-import json
 import os
 import sys
-import threading
 import time
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -22,39 +19,30 @@ def compute_reward(task, query):
 
 
 @pytest.fixture
-def server():
-    """It answers with its `replies` in turn, then with errors, and keeps the `requests`."""
+def server(chat_server):
+    """It answers with its `replies` in turn, then with errors."""
+    chat_server.replies = []
+    chat_server.reply = lambda _: {"content": chat_server.replies.pop(0)} if chat_server.replies else None
+    return chat_server
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            server.requests.append((self.path, self.headers["Authorization"], body["messages"][0]["content"]))
-            if not server.replies:
-                return self.send_error(503)
-            reply = {"choices": [{"message": {"content": server.replies.pop(0)}}]}
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.replies, server.requests = [], []
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
+def prompts(server):
+    return [body["messages"][0]["content"] for *_, body in server.requests]
 
 
 @pytest.fixture
 def settings(server, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "secret")
-    url = f"http://127.0.0.1:{server.server_port}/v1"
-    return search_reward.Settings(url, "stand-in", True, folder=tmp_path / "search", rounds=1, candidates=1)
+    return search_reward.Settings(server.url, "stand-in", True, folder=tmp_path / "search", rounds=1, candidates=1)
 
 
 def test_a_real_search_gives_a_file_that_the_script_takes(settings, server, tiny_seq2seq, db):
     server.replies = [f"For example:\n```\nx = 1\n```\nHere it is:\n```python\n{GOOD}```\nGood luck."]
     flags = f"--model {tiny_seq2seq['t5']} --data {write_questions(db.parent / 'q.json')} --max-new-tokens 12"
     search_reward.main(replace(settings, flags=f"{flags} --sft-steps 1 --total-steps 1 --questions-per-step 2"))
-    assert server.requests == [("/v1/chat/completions", "Bearer secret", search_reward.BRIEF)]
+    assert server.requests[0][:2] == ("/v1/chat/completions", "Bearer secret") and prompts(server) == [
+        search_reward.BRIEF
+    ]
     assert script.read_json(settings.folder / "round1_1.json")["curves"]["reward/saw_key"] == [0]
     assert not list(settings.folder.rglob("scored"))
     reward = script.choose_reward(script.Args(reward_file=str(settings.folder / "best_reward.py")))
@@ -86,7 +74,7 @@ def test_ranking_feedback_failures_and_resuming(settings, server, fake_training,
 
     assert len(server.requests) == 9
     for expected in ("score, reward = 0.4, -7", "0.200 to 0.400", "[-7]", "ZeroDivisionError", "time limit"):
-        assert expected in server.requests[-1][2] and expected not in server.requests[3][2]
+        assert expected in prompts(server)[-1] and expected not in prompts(server)[3]
     table = capsys.readouterr().out.split("validation execution accuracy")[1].splitlines()[1:10]
     assert [row.split()[0] for row in table[:5]] == ["round1_2", "round2_1", "built_in", "round2_4", "round1_1"]
     assert "MemoryError" in table[7] and "exit code 0" in table[8]

@@ -18,7 +18,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import urllib.request
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,7 @@ from typing import Any
 import tyro
 
 import ppo_text2sql as script
+from tools.chat_client import complete
 
 BRIEF = """Write a reward function for training a text-to-SQL model with PPO. It is judged by the trained model's
 execution accuracy on held-out questions. Reply with one Python code block that defines:
@@ -40,7 +40,6 @@ standard library, sqlglot, and `from common import sql`. Run queries only throug
 sql.execute(db, query, timeout=5.0) -> result, with .columns, .rows (a list of tuples) and .error (None on success)
 sql.match(db, gold, query, rule="spider_keep_distinct", twins=3) -> bool, whether the query is right"""
 PASSED_ON = ("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
-REPLY_LIMIT = 2**20  # bytes
 
 
 @dataclass
@@ -70,16 +69,13 @@ class Settings:
 def ask(settings: Settings, prompt: str) -> str:
     """The code in the model's reply. Each candidate is a request of its own, as some servers ignore `n`."""
     messages = [{"role": "user", "content": prompt}]
-    body = json.dumps({"model": settings.llm, "messages": messages, "temperature": settings.temperature})
-    url = settings.url.rstrip("/") + "/chat/completions"
-    request = urllib.request.Request(url, body.encode(), {"Content-Type": "application/json"})
-    if key := os.environ.get("OPENAI_API_KEY"):
-        request.add_unredirected_header("Authorization", f"Bearer {key}")
     try:
-        with urllib.request.urlopen(request, timeout=600) as response:
-            text = json.loads(response.read(REPLY_LIMIT))["choices"][0]["message"]["content"] or ""
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise ValueError(f"{url} gave no chat completion ({error}); the same command resumes") from None
+        choice = complete(
+            settings.url, {"model": settings.llm, "messages": messages, "temperature": settings.temperature}
+        )
+    except ValueError as error:
+        raise ValueError(f"{error}; the same command resumes") from None
+    text = choice["message"].get("content") or ""
     blocks = [block for block in re.findall(r"```\w*\s*?\n(.*?)```", text, re.DOTALL) if "def compute_reward" in block]
     return blocks[-1] if blocks else text
 

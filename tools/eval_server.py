@@ -1,0 +1,167 @@
+"""Evaluate a model behind an OpenAI-compatible server, with grpo_multiturn_sql.py's prompt, environment and scores.
+
+    python -m tools.eval_server --url http://localhost:8000/v1 --model NAME --flags="--data path/to/spider"
+
+It writes the files of `--eval-only`. The same command and folder resumes, and tries any failed requests again.
+"""
+
+import contextlib
+import json
+import shlex
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import tyro
+from tqdm import tqdm
+
+import grpo_multiturn_sql as script
+from common import sql, tables
+from common.sql_tasks import Task
+from tools.chat_client import complete
+
+
+@dataclass
+class Settings:
+    url: str
+    """the server, up to and with /v1; a key is read from OPENAI_API_KEY"""
+    model: str
+    """its name for the model; for `transformers serve`, the served path"""
+    flags: str = ""
+    """flags of grpo_multiturn_sql.py, such as --data, --max-turns, --max-turn-tokens and --temperature"""
+    run_dir: Path | None = None
+    """where the results are saved, by default a new folder in runs/"""
+    eval_size: int = 0
+    """questions to draw from the reported split (0: all)"""
+    eval_samples: int = 0
+    """trajectories to sample for each question (0: one, greedily)"""
+    extra_body: str = "{}"
+    """a JSON object of more fields for each request"""
+    workers: int = 8
+    """requests at once"""
+    retries: int = 3
+    """further tries of a request that fails"""
+    retry_wait: float = 2.0
+    """seconds before the first of them; each later wait is twice as long"""
+    timeout: float = 600.0
+    """seconds to wait for a reply"""
+
+
+def request(settings: Settings, args: script.Args, messages: list[dict[str, str]]) -> dict[str, Any]:
+    """One trajectory's next turn. There is no `n`, `stop` or `top_k`, which servers treat differently."""
+    body: dict[str, Any] = {"model": settings.model, "messages": messages if args.system_prompt else messages[1:]}
+    body |= {"max_tokens": args.max_turn_tokens, "temperature": args.temperature if args.eval_samples else 0.0}
+    body |= json.loads(settings.extra_body)
+    for attempt in range(settings.retries):
+        with contextlib.suppress(ValueError):
+            return complete(settings.url, body, settings.timeout)
+        time.sleep(settings.retry_wait * 2**attempt)
+    return complete(settings.url, body, settings.timeout)
+
+
+def turn_text(message: dict[str, Any]) -> str:
+    """The turn as the model wrote it: a tool call that the server parsed goes back into its tags."""
+    text = message.get("content") or ""
+    for call in message.get("tool_calls") or []:
+        function = call.get("function") or {}
+        arguments = function.get("arguments")
+        with contextlib.suppress(ValueError, TypeError):  # the environment answers a malformed call
+            arguments = json.loads(arguments)
+        body = json.dumps({"name": function.get("name"), "arguments": arguments}, ensure_ascii=False)
+        text += f"<tool_call>{body}</tool_call>"
+    return text
+
+
+def play(settings: Settings, args: script.Args, task: Task, file: Path) -> script.Episode:
+    """One trajectory. A finished one is kept in `file`, and read from there."""
+    if not file.exists():
+        start, outcomes, cut = time.perf_counter(), list[script.Outcome](), False
+        messages = [{"role": "system", "content": args.system_prompt}]
+        reply: str | None = script.make_prompt(args, task)
+        while reply is not None:
+            messages.append({"role": "user", "content": reply})
+            choice = request(settings, args, messages)
+            messages.append({"role": "assistant", "content": turn_text(choice["message"])})
+            outcomes.append(script.env_step(args, task.db, messages[-1]["content"], len(outcomes) + 1))
+            reply, cut = outcomes[-1].observation, cut or choice.get("finish_reason") == "length"
+        played = {"messages": messages, "outcomes": outcomes, "cut": cut, "seconds": time.perf_counter() - start}
+        script.write_json(file, played)
+    saved = script.read_json(file)
+    if saved["messages"][1]["content"] != script.make_prompt(args, task):
+        sys.exit(f"error: {file} is about another question, so the data has changed; use a new --run-dir")
+    outcomes = [script.Outcome(*outcome) for outcome in saved["outcomes"]]
+    return script.Episode(task, saved["messages"], [], outcomes=outcomes, cut=saved["cut"], done=True)
+
+
+def open_run(settings: Settings, args: script.Args, run_dir: Path) -> None:
+    """As in the script, and the extra fields must stay the same too. The server's address may change."""
+    script.open_run(args, run_dir)
+    file, extra = run_dir / "scored" / "extra_body.json", tables.parse_object("--extra-body", settings.extra_body)
+    if file.exists() and script.read_json(file) != extra:
+        raise ValueError(f"{run_dir} was started with another --extra-body; keep that, or use a new --run-dir")
+    script.write_json(file, extra)
+
+
+def main(settings: Settings) -> dict[str, Any]:
+    run_dir = settings.run_dir or Path(f"runs/eval_server__{time.time_ns()}")
+    sizes = {name: value for name, value in asdict(settings).items() if name.startswith("eval_") and value}
+    args = script.parse_args(shlex.split(settings.flags))
+    args = replace(args, **sizes, model=settings.model, run_dir=str(run_dir), eval_only=True)
+    try:
+        if not settings.url.startswith(("http://", "https://")):
+            raise ValueError("--url must begin with http:// or https://")
+        if settings.workers < 1 or min(settings.retries, settings.retry_wait) < 0 or settings.timeout <= 0:
+            raise ValueError("--workers and --timeout must be above 0, and --retries and --retry-wait 0 or more")
+        script.check_args(args)
+        sql.configure(args.sql_workers, args.sql_rate)
+        tasks = script.load_data(args)[2]
+        open_run(settings, args, run_dir)
+    except (ValueError, OSError) as error:
+        sys.exit("error: " + " ".join(str(error).split()))
+    sql.configure(args.sql_workers, args.sql_rate, run_dir / "queries.jsonl" if args.sql_log else None)
+
+    count, folder, errors = args.eval_samples or 1, run_dir / "scored" / "trajectories", list[str]()
+
+    def attempt(number: int) -> script.Episode | None:
+        file = folder / f"{number // count}_{number % count}.json"
+        if len(errors) >= 3 * settings.workers and not any(folder.glob("*.json")):
+            return None  # the server has never answered, so do not wait out every question
+        try:
+            return play(settings, args, tasks[number // count], file)
+        except ValueError as error:
+            errors.append(str(error))
+            return None
+
+    with ThreadPoolExecutor(settings.workers) as pool:
+        episodes = list(tqdm(pool.map(attempt, range(len(tasks) * count)), "trajectories", len(tasks) * count))
+    played = [[each for each in episodes[start : start + count] if each] for start in range(0, len(episodes), count)]
+    groups = [group for group in played if len(group) == count]
+    failed = [task.question for task, group in zip(tasks, played, strict=True) if len(group) < count]
+
+    results: dict[str, Any] = {}
+    if groups:
+        summary, records = script.measure(args, groups)
+        summary = {name: value for name, value in summary.items() if name not in ("length", "entropy", "too_long")}
+        seconds = sum(script.read_json(file)["seconds"] for file in folder.glob("*.json"))
+        script.write_json(
+            run_dir / "scored" / "model.json", {"summary": summary, "records": records, "seconds": seconds}
+        )
+        no_chat: Any = None  # the report finds that file, and so runs no model
+        results = script.report(args, no_chat, [group[0].task for group in groups], run_dir, [], None) | {
+            "failed": failed
+        }
+        script.write_json(run_dir / "results.json", results)
+    if groups and count > 1 and all(episode.messages == group[0].messages for group in groups for episode in group):
+        print(
+            f"warning: each question's {count} trajectories are the same, so the server may not sample", file=sys.stderr
+        )
+    if failed:
+        sys.exit(f"error: {len(failed)} of {len(tasks)} questions failed and are not scored: {errors[-1]}")
+    return results
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Settings, description=__doc__))
