@@ -458,7 +458,7 @@ class Frozen:
             self.model.generation_config = transformers.GenerationConfig(**greedy)
 
     def generate_plain(self, jobs: list[tuple[str, list[Path]]]) -> list[str | None]:
-        outputs = []
+        outputs: list[str | None] = []
         for text, files in jobs:
             images = {"images": list(map(open_image, files))} if files else {}
             inputs = self.reader(text=text, **images, add_special_tokens=not self.sees, return_tensors="pt")
@@ -542,8 +542,8 @@ def ask(frozen: Frozen, index: Index, questions: list[int], lists: list[list[int
         prefixes = [picked[:count] for count in range(1, len(picked) + 1)] or [[]]
         prompts.append([[index.examples[n] for n in [*prefix, question] if n >= 0] for prefix in prefixes])
     outputs, answered = iter(frozen.answer(list(itertools.chain(*prompts)))), []
-    for question, prefixes in zip(questions, prompts, strict=True):
-        texts, answers = itertools.islice(outputs, len(prefixes)), index.examples[question].answers
+    for question, asked in zip(questions, prompts, strict=True):
+        texts, answers = itertools.islice(outputs, len(asked)), index.examples[question].answers
         answered.append([{"output": text, "accuracy": accuracy(metric, text, answers)} for text in texts])
     return answered
 
@@ -802,7 +802,8 @@ def grpo_update(
 
 def select(args: Args, index: Index, questions: Sequence[int], how: Pointer | str) -> list[list[int]]:
     """Each question's demonstrations: a pointer's greedy picks, or those of "zero_shot", "random" or "nearest"."""
-    lists, rng = [], random.Random(args.data_seed)
+    lists: list[list[int]] = []
+    rng = random.Random(args.data_seed)
     for question in questions:
         if how == "zero_shot":
             lists.append([])
@@ -821,17 +822,15 @@ def evaluate(
 ) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """A summary, and a record of each question."""
     lists, records = select(args, index, questions, how), []
-    for question, picked, answers in zip(
-        questions, lists, ask(frozen, index, list(questions), lists, metric), strict=True
-    ):
+    answered = ask(frozen, index, list(questions), lists, metric)
+    for question, picked, answers in zip(questions, lists, answered, strict=True):
         row, shown = index.examples[question], [index.examples[number] for number in picked if number >= 0]
         scores = {f"shots_{k + 1}": answers[min(k, len(answers) - 1)]["accuracy"] for k in range(args.shots)}
         scores = {"score": answers[-1]["accuracy"], **scores, "too_long": float(answers[-1]["output"] is None)}
         record: dict[str, Any] = {"id": row.id, "input": row.question, "image": row.image and str(row.image)}
         record["demonstrations"] = [{"id": each.id, "question": each.question, "answer": each.answer} for each in shown]
-        records.append(
-            record | {"output": [each["output"] for each in answers], "reference": row.answers, "scores": scores}
-        )
+        record |= {"output": [each["output"] for each in answers], "reference": row.answers, "scores": scores}
+        records.append(record)
     return {name: float(np.mean([record["scores"][name] for record in records])) for name in scores}, records
 
 
@@ -1096,7 +1095,7 @@ def main(args: Args) -> dict[str, Any]:
     try:  # Set up, with the data first, so that a mistake in it shows before any model loads.
         check_args(args)
         choose_hardware(args)
-        data, stored = load_data(args), []
+        data, stored = load_data(args), list[Group]()
         if args.candidates:
             stored, left_out = read_groups(args, data, tables.read_object(Path(args.candidates)))
             print(f"{args.candidates}: {len(stored)} groups; {left_out} failed, barred or unwanted candidates left out")
@@ -1140,7 +1139,7 @@ def main(args: Args) -> dict[str, Any]:
         return {f"val/{name}": value for name, value in summary.items()} | {"time/val": time.perf_counter() - start}
 
     def save() -> None:
-        state = {name: pointers[name].state_dict() for name in ("policy", "old")}
+        state: dict[str, Any] = {name: pointers[name].state_dict() for name in ("policy", "old")}
         state |= {"history": history, "optimizer": optimizer.state_dict(), "kl_coef": kl_coef}
         write_file(run_dir / "checkpoint.pt", lambda new: torch.save(state, new))
 
@@ -1187,9 +1186,11 @@ def main(args: Args) -> dict[str, Any]:
         start, seed, left_out = time.perf_counter(), f"{args.seed} rl", 0
         if not stored or (step - 1) % math.ceil(len(stored) / args.questions_per_step) == 0:
             pointers["old"].load_state_dict(policy.state_dict())
-        groups = draw_batch(stored or range(index.bank), step, args.questions_per_step, seed)
-        if not stored:
-            found = collect(args, policy, frozen, index, groups, data.metric, f"{seed} {step}")
+        if stored:
+            groups = draw_batch(stored, step, args.questions_per_step, seed)
+        else:
+            questions = draw_batch(range(index.bank), step, args.questions_per_step, seed)
+            found = collect(args, policy, frozen, index, questions, data.metric, f"{seed} {step}")
             groups, left_out = read_groups(args, data, found)
         scored = time.perf_counter()
 

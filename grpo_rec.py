@@ -384,9 +384,8 @@ def load_semantic(args: Args, catalogue: Catalogue) -> Reward:
     else:
         texts = {item: f"{title} {catalogue.description[item]}".strip() for item, title in catalogue.title.items()}
         items = sorted(filter(texts.get, texts), key=lambda item: len(texts[item]))
-        embedded = (
-            embed(args.embedding_model, [texts[item] for item in items], choose_hardware(args)[0]) if items else []
-        )
+        device, _ = choose_hardware(args)
+        embedded = embed(args.embedding_model, [texts[item] for item in items], device) if items else torch.zeros(0)
         vectors = dict(zip(items, embedded, strict=True))
     if vectors.keys().isdisjoint(catalogue.number):
         raise ValueError("the semantic reward needs titles in index/NAME.item.json, or --embeddings by item number")
@@ -737,7 +736,7 @@ def rank_by_counts(
         followers[row.history[-1]][row.target] += 1
     place, rankings = {item: index for index, item in enumerate(catalogue.popular)}, {}
     for last in {row.history[-1] for row in rows}:
-        items, sids = {}, set()
+        items, sids = {}, set[int]()
         for item in itertools.chain(sorted(followers[last], key=lambda i: (-followers[last][i], place[i])), place):
             if len(sids) == max([10, *args.ks]):
                 break

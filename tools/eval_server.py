@@ -67,7 +67,7 @@ def turn_text(message: dict[str, Any]) -> str:
     text = message.get("content") or ""
     for call in message.get("tool_calls") or []:
         function = call.get("function") or {}
-        arguments = function.get("arguments")
+        arguments: Any = function.get("arguments")
         with contextlib.suppress(ValueError, TypeError):  # the environment answers a malformed call
             arguments = json.loads(arguments)
         body = json.dumps({"name": function.get("name"), "arguments": arguments}, ensure_ascii=False)

@@ -115,7 +115,8 @@ def main(settings: Settings) -> dict[str, Any]:
             break
 
     model.load_state_dict(weights)
-    results = {"epoch": best, "valid": history[best - 1], "test": evaluate(args, model, tokens, catalogue, test)}
+    results: dict[str, Any] = {"epoch": best, "valid": history[best - 1]}
+    results["test"] = evaluate(args, model, tokens, catalogue, test)
     for split in "valid", "test":
         scores = results[split]
         print(split, *(f"HR@{k} {scores[f'hr@{k}']:.4f} NDCG@{k} {scores[f'ndcg@{k}']:.4f}" for k in args.ks), sep="  ")
