@@ -145,6 +145,22 @@ def tiny_seq2seq(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def toy_seq2seq(tiny_seq2seq, tmp_path_factory):
+    """It knows only a few words, half of them with an "e", so that a toy task is learned on any seed and any CPU."""
+    import transformers
+
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(tiny_seq2seq["bart"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_seq2seq["bart"])
+    words = tokenizer.encode(" the red hen met ten men a cat sat on my mat", add_special_tokens=False)
+    model.final_logits_bias.fill_(-40)[0, words] = 0
+    model.get_output_embeddings().weight.data[words] *= 0.1
+    folder = str(tmp_path_factory.mktemp("toy"))
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def tiny_judges(tmp_path_factory):
     """Random models in the shapes of the published judges, and an encoder with no classifier."""
     import torch

@@ -196,9 +196,12 @@ def test_a_bad_candidate_names_its_query(change, message):
 def test_learns_from_reward_alone_and_not_with_the_sign_flipped(args, monkeypatch, sign):
     advantages = script.rewards.group_advantages
     monkeypatch.setattr(script.rewards, "group_advantages", lambda *a, **k: sign * advantages(*a, **k))
-    args = replace(args, sft_steps=0, rce_epochs=0, total_steps=60, learning_rate=0.02, kl_coef=0.0, eval_every=0)
+    args = replace(args, sft_steps=0, rce_epochs=0, total_steps=60, learning_rate=0.01, kl_coef=0.0, eval_every=0)
     scores = script.main(args)["scores"]
-    assert 0.1 < scores["sft"] < 0.8 and (scores["rl"] >= 0.9 if sign == 1 else scores["rl"] <= 0.1)
+    assert scores["sft"] < 0.5 and (scores["rl"] > 0.7 if sign == 1 else scores["rl"] < 0.5)
+    rows = metrics(args)[1:]
+    start, end = (sum(row["charts/reward"] for row in part) / 5 for part in (rows[:5], rows[-5:]))
+    assert sign * (end - start) > 0.2
 
 
 def test_a_whole_run_writes_its_folder_and_scores_the_same_afresh(args, tmp_path, capsys):

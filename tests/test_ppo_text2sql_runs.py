@@ -44,16 +44,16 @@ def args(tiny_seq2seq, tmp_path):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_learns_from_reward_alone_and_not_with_the_sign_flipped(args, tiny_seq2seq, monkeypatch, sign):
+def test_learns_from_reward_alone_and_not_with_the_sign_flipped(args, toy_seq2seq, monkeypatch, sign):
     whiten = script.rewards.whiten
     monkeypatch.setattr(script.rewards, "whiten", lambda *given: sign * whiten(*given))
-    args = replace(args, model=tiny_seq2seq["bart"], total_steps=25, group_size=16, max_new_tokens=1, val_size=0)
-    args = replace(args, learning_rate=0.03, kl_coef=0.0, update_epochs=1, num_minibatches=1, report=False)
+    args = replace(args, model=toy_seq2seq, total_steps=20, group_size=16, max_new_tokens=1, val_size=0)
+    args = replace(args, learning_rate=0.01, kl_coef=0.0, update_epochs=1, num_minibatches=1, report=False)
     script.main(args)
     rows = metrics(args)[1:]
     start, end = (sum(row["charts/reward"] for row in part) / 3 for part in (rows[:3], rows[-3:]))
     assert 0.3 < start < 0.7
-    assert end > 0.9 if sign == 1 else end < start
+    assert end > 0.9 if sign == 1 else end < 0.1
     assert max(row["losses/sampler_gap"] for row in rows) < 1e-4  # so the sampler had each step's new weights
 
 
