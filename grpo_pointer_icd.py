@@ -11,7 +11,8 @@
 
 Sources: Lever-Plus (github.com/yunsoft2019/Lever-Plus) for the method, GRPO (arXiv:2402.03300), VQA (arXiv:1505.00468).
 Departures: GRPO scores fresh candidates, unless --candidates names a file; the KL is exact, not estimated; the pointer
-is a small GRU that starts near the nearest neighbours; the learning rates are higher.
+is a small GRU that starts at the nearest neighbours, and may learn to trust a linear guess at the answer; the learning
+rates are higher.
 """
 
 import copy
@@ -123,7 +124,7 @@ class Args:
     """questions to draw from the reported split (0: all)"""
     val_size: int = 100
     """questions to validate on (0: no validation)"""
-    eval_every: int = 10
+    eval_every: int = 20
     """RL steps between validations (0: only at the end of a stage)"""
     save_every: int = 10
     """RL steps between checkpoints (0: only at the end)"""
@@ -132,7 +133,7 @@ class Args:
     """nearest training examples to pick from"""
     shots: int = 4
     """demonstrations to pick"""
-    group: list[int] = field(default_factory=lambda: [1, 4, 1])
+    group: list[int] = field(default_factory=lambda: [1, 2, 1])
     """candidates in a group from beam search, from sampling, and at random"""
     source_weights: list[float] = field(default_factory=lambda: [1.0, 0.7, 0.4, 0.5])
     """of the advantages of beam, sampled, random and any other candidates; 0 leaves a source out"""
@@ -145,7 +146,7 @@ class Args:
     shot_weights: list[float] = field(default_factory=lambda: [0.2, 0.3, 0.2, 0.3])
     """of the reward after 1, 2, 3... demonstrations; with fewer --shots the first ones are scaled to the same sum"""
 
-    sft_size: int = 100
+    sft_size: int = 64
     """questions whose groups are scored for the warm start (0: all)"""
     sft_steps: int = 30
     """supervised steps on each group's best candidate"""
@@ -161,7 +162,7 @@ class Args:
     """GRPO steps, each one rollout and its updates"""
     questions_per_step: int = 8
     """groups in a rollout"""
-    learning_rate: float = 1e-3
+    learning_rate: float = 1e-4
     """of AdamW, in GRPO"""
     warmup_steps: int = 3
     """RL steps over which the learning rate rises"""
@@ -292,6 +293,7 @@ class Index(NamedTuple):
     examples: list[Example]
     queries: Tensor  # [examples, size]: the unit vectors of the question and any image, side by side
     answers: Tensor  # [training examples, size]
+    guesses: Tensor  # [examples, size]: what `guess_answers` expects of each one's answer
     bank: int  # how many of them are for training, and so can be demonstrations
 
 
@@ -323,6 +325,16 @@ def embed(args: Args, name: str, keys: list[str], read_image: Callable[[str], Im
     return torch.from_numpy(np.stack([np.frombuffer(value, np.float32) for value in found]))
 
 
+def guess_answers(queries: Tensor, answers: Tensor) -> Tensor:
+    """Ridge regression from question to answer, on the training examples. Each of those is left out of its own fit."""
+    inputs = nn.functional.pad(queries, (0, 1), value=1.0).double()
+    known, targets = inputs[: len(answers)], answers.double()
+    solved = torch.linalg.solve(known.T @ known + torch.eye(known.shape[1]), known.T)
+    guesses, leverage = inputs @ (solved @ targets), (known * solved.T).sum(dim=1, keepdim=True)
+    guesses[: len(answers)] = (guesses[: len(answers)] - leverage * targets) / (1 - leverage)
+    return guesses.float()
+
+
 def build_index(args: Args, data: Data) -> Index:
     examples = data.train + data.val + data.test
     texts = [row.question for row in examples] + [row.answer for row in data.train]
@@ -332,7 +344,8 @@ def build_index(args: Args, data: Data) -> Index:
         vectors = dict(zip(files, found, strict=True)) | {"": torch.zeros(found.shape[1])}
         queries = torch.cat([queries, torch.stack([vectors[row.image_hash] for row in examples])], dim=1)
     device, _ = choose_hardware(args)
-    return Index(examples, queries.to(device), answers.to(device), len(data.train))
+    guesses = guess_answers(queries, answers)
+    return Index(examples, queries.to(device), answers.to(device), guesses.to(device), len(data.train))
 
 
 def gives_away(question: Example, demonstration: Example) -> bool:
@@ -563,6 +576,7 @@ class Pointer(nn.Module):
         self.gru = nn.GRU(width, width, batch_first=True)
         self.output = nn.Linear(width, 2 * width)
         self.sharpness = nn.Parameter(torch.tensor(1.0))
+        self.trust = nn.Parameter(torch.tensor(0.0))
         nn.init.zeros_(self.output.weight)  # so a new pointer follows the similarity alone
         nn.init.zeros_(self.output.bias)
 
@@ -580,7 +594,9 @@ class Pointer(nn.Module):
         inputs = torch.cat([start[:, None, None].expand(-1, size, 1, -1), picked], dim=2)
         states = self.gru(inputs.flatten(0, 1))[0].view(inputs.shape) + start[:, None, None]
         logits = torch.einsum("qcsw,qpw->qcsp", self.output(states), torch.cat([keys, answers], dim=2))
-        logits = logits / keys.shape[2] + similarity[:, None, None]
+        # The factor lets this one weight move the logits as fast as a whole layer does.
+        agreement = (index.guesses[questions] @ index.answers[members].T).gather(1, shown) * 500 * self.trust
+        logits = logits / keys.shape[2] + (similarity + agreement)[:, None, None]
 
         allowed = real | ((~real).cumsum(dim=1) <= shots - real.sum(dim=1, keepdim=True))  # "none" fills a short pool
         taken = nn.functional.pad(nn.functional.one_hot(picks, pools.shape[1]).cumsum(dim=2), (0, 0, 1, 0)) > 0

@@ -62,6 +62,8 @@ class Args:
     """the validation rows; by default those in valid/, else a tenth of the training histories"""
     max_history: int = 10
     """the model reads this many of a history's newest items"""
+    recency: int = 1
+    """for a training file in time order: both stages draw its last row this many times as often as its first"""
 
     model: str | None = None
     """a causal language model's Hub name or folder; by default a small one, trained from nothing"""
@@ -164,7 +166,7 @@ class Args:
 
 def check_args(args: Args) -> None:
     positive = {"max_history", "layers", "width", "sft_batch_size", "histories_per_step", "temperature", "decay_steps"}
-    positive |= {"update_epochs", "max_grad_norm", "micro_batch_tokens"}
+    positive |= {"recency", "update_epochs", "max_grad_norm", "micro_batch_tokens"}
     for name, value in asdict(args).items():
         if type(value) in (int, float) and (not 0 <= value < float("inf") or (value == 0 and name in positive)):
             raise ValueError(f"{flag(name)} must be {'above 0' if name in positive else '0 or more'}, not {value}")
@@ -959,6 +961,13 @@ def draw_indices(count: int, step: int, size: int, seed: str) -> list[int]:
     return drawn
 
 
+def draw_rows(args: Args, count: int, step: int, size: int, stage: str) -> list[int]:
+    """As `draw_indices`, but an epoch holds each row from 1 to --recency times, rising geometrically."""
+    copies = np.geomspace(1, args.recency, count).round().astype(int)
+    places = draw_indices(int(copies.sum()), step, size, f"{args.seed} {stage}")
+    return copies.cumsum().searchsorted(places, side="right").tolist()
+
+
 def main(args: Args) -> dict[str, Any]:
     run_dir = Path(args.run_dir or f"runs/{Path(__file__).stem}__{args.seed}__{time.time_ns()}")
     transformers.logging.disable_progress_bar()
@@ -1018,7 +1027,7 @@ def main(args: Args) -> dict[str, Any]:
         targets = torch.tensor([catalogue.number[row.target] for row in train])
         for step in tqdm(range(1, args.sft_steps + 1), "warm start"):
             start = time.perf_counter()
-            indices = draw_indices(len(train), step, args.sft_batch_size, f"{args.seed} sft")
+            indices = draw_rows(args, len(train), step, args.sft_batch_size, "sft")
             schedule = min(step / (0.05 * args.sft_steps), 1 - (step - 1) / args.sft_steps)
             optimizer.param_groups[0]["lr"] = args.sft_learning_rate * schedule
             metrics = sft_update(args, policy.train(), optimizer, trie, [prompts[i] for i in indices], targets[indices])
@@ -1038,7 +1047,7 @@ def main(args: Args) -> dict[str, Any]:
     for step in (bar := tqdm(range(done + 1, args.total_steps + 1), "GRPO", initial=done, total=args.total_steps)):
         # Search.
         start = time.perf_counter()
-        indices = draw_indices(len(train), step, args.histories_per_step, f"{args.seed} rl")
+        indices = draw_rows(args, len(train), step, args.histories_per_step, "rl")
         rows, batch = [train[index] for index in indices], [prompts[index] for index in indices]
         seed = random.Random(f"{args.seed} rl {step}").getrandbits(63) if args.search == "sample" else None
         candidates, logprobs = rollout(args, policy, trie, batch, args.group_size, args.temperature, seed)

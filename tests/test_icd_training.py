@@ -91,6 +91,17 @@ def test_the_pointer_is_small_and_starts_at_the_nearest_neighbours(args, index):
     torch.testing.assert_close(index.queries[new] @ index.queries[30], index.queries[nearest] @ index.queries[30])
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_training_question_s_guess_is_fitted_without_it(seed):
+    torch.manual_seed(seed)
+    queries, answers = torch.randn(12, 5), torch.randn(9, 3)
+    inputs = torch.cat([queries, torch.ones(12, 1)], dim=1)
+    for number, guess in enumerate(script.guess_answers(queries, answers)):
+        others = [other for other in range(9) if other != number]
+        weights = (inputs[others].T @ inputs[others] + torch.eye(6)).inverse() @ inputs[others].T @ answers[others]
+        torch.testing.assert_close(guess, inputs[number] @ weights, atol=1e-4, rtol=1e-4)
+
+
 def test_beams_samples_and_the_trainer_agree_on_every_list(args, index, pointer):
     args, pool = replace(args, shots=2, temperature=0.7), [3, -1, 8, 5, 6]
     lists = [list(picks) for picks in itertools.permutations([0, 2, 3, 4], 2)]

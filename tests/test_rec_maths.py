@@ -195,3 +195,8 @@ def test_metrics_by_hand_with_a_shared_id():
     assert (summary["hr@1"], summary["hr@3"], summary["item_hr@1"], summary["item_hr@3"]) == (1 / 3, 2 / 3, 0, 1 / 3)
     assert summary["score"] == summary["ndcg@10"] == pytest.approx((1 + 0.5) / 3)
     assert summary["item_ndcg@5"] == pytest.approx((1 / math.log2(3) + 1 / math.log2(5)) / 3)
+
+
+def test_an_epoch_holds_later_rows_more_often_as_recency_says():
+    assert Counter(script.draw_rows(script.Args(recency=8), 4, 1, 15, "sft")) == {0: 1, 1: 2, 2: 4, 3: 8}
+    assert script.draw_rows(script.Args(), 7, 2, 5, "rl") == script.draw_indices(7, 2, 5, "1 rl")
