@@ -64,6 +64,8 @@ class Args:
     """the model reads this many of a history's newest items"""
     recency: int = 1
     """for a training file in time order: both stages draw its last row this many times as often as its first"""
+    crop: float = 0.0
+    """in both stages, the chance that a history ends before each older item; it teaches what follows one item"""
 
     model: str | None = None
     """a causal language model's Hub name or folder; by default a small one, trained from nothing"""
@@ -172,8 +174,8 @@ def check_args(args: Args) -> None:
             raise ValueError(f"{flag(name)} must be {'above 0' if name in positive else '0 or more'}, not {value}")
     if args.group_size < 2:
         raise ValueError("--group-size must be at least 2, since a candidate is compared with the others of its group")
-    if args.width % 32 or args.dropout >= 1:
-        raise ValueError("--width must be a multiple of 32, and --dropout below 1")
+    if args.width % 32 or max(args.dropout, args.crop) >= 1:
+        raise ValueError("--width must be a multiple of 32, and --dropout and --crop below 1")
     if not all(1 <= k <= args.eval_beams for k in [10, *args.ks]):
         raise ValueError("--ks must lie between 1 and --eval-beams, which must be at least 10")
     if args.eval_only and not args.model:
@@ -284,6 +286,10 @@ def load_data(args: Args) -> tuple[Catalogue, list[Row], list[Row], list[Row]]:
 def make_prompt(args: Args, catalogue: Catalogue, row: Row) -> str:
     history = "".join(catalogue.id_text[item] for item in row.history[-args.max_history :])
     return f"A user chose these items:{history} The next item:"
+
+
+def encode_prompts(args: Args, tokenizer: Any, catalogue: Catalogue, rows: list[Row]) -> list[list[int]]:
+    return tokenizer([make_prompt(args, catalogue, row) for row in rows]).input_ids
 
 
 # --------------------------------------------------------------------------------------------------------------- Reward
@@ -723,7 +729,7 @@ def measure(
 def evaluate(
     args: Args, model: Any, tokenizer: Any, catalogue: Catalogue, rows: list[Row]
 ) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    prompts = tokenizer([make_prompt(args, catalogue, row) for row in rows]).input_ids
+    prompts = encode_prompts(args, tokenizer, catalogue, rows)
     candidates, _ = rollout(args, model, build_trie(catalogue, tokenizer, model.device), prompts, args.eval_beams, 1.0)
     best = candidates[:, : max([10, *args.ks])].tolist()
     return measure(args, catalogue, rows, ([item for sid in sids for item in catalogue.items[sid]] for sids in best))
@@ -856,6 +862,9 @@ def load_model(args: Args, catalogue: Catalogue, source: str | None) -> tuple[An
         config: dict[str, Any] = {"vocab_size": len(tokenizer), "num_hidden_layers": args.layers}
         config |= {"hidden_size": args.width, "intermediate_size": 4 * args.width, "hidden_dropout": args.dropout}
         config |= {"num_attention_heads": args.width // 32, "use_parallel_residual": False, "tie_word_embeddings": True}
+        # Prompts are short, so positions turn fast and in every dimension.
+        config |= {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.0}}
+        config |= {"initializer_range": 0.7 / math.sqrt(args.width)}
         model = transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**config, eos_token_id=None))
     elif len(tokenizer) > model.config.vocab_size:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)  # near-equal rows would be slow to part
@@ -961,11 +970,17 @@ def draw_indices(count: int, step: int, size: int, seed: str) -> list[int]:
     return drawn
 
 
-def draw_rows(args: Args, count: int, step: int, size: int, stage: str) -> list[int]:
-    """As `draw_indices`, but an epoch holds each row from 1 to --recency times, rising geometrically."""
-    copies = np.geomspace(1, args.recency, count).round().astype(int)
+def draw_rows(args: Args, train: list[Row], step: int, size: int, stage: str) -> list[Row]:
+    """A step's rows, cropped. An epoch holds each from 1 to --recency times, rising geometrically through the file."""
+    copies = np.geomspace(1, args.recency, len(train)).round().astype(int)
     places = draw_indices(int(copies.sum()), step, size, f"{args.seed} {stage}")
-    return copies.cumsum().searchsorted(places, side="right").tolist()
+    rows, rng = [], random.Random(f"{args.seed} crop {stage} {step}")
+    for index in copies.cumsum().searchsorted(places, side="right"):
+        row, kept = train[index], 1
+        while kept < len(row.history) and rng.random() >= args.crop:
+            kept += 1
+        rows.append(row._replace(history=row.history[-kept:]))
+    return rows
 
 
 def main(args: Args) -> dict[str, Any]:
@@ -978,7 +993,7 @@ def main(args: Args) -> dict[str, Any]:
         functions = load_rewards(args, catalogue) if args.total_steps and not args.eval_only else {}
         policy, tokenizer = load_model(args, catalogue, args.model)
         trie = build_trie(catalogue, tokenizer, device)
-        prompts = tokenizer([make_prompt(args, catalogue, row) for row in train + val + test]).input_ids
+        prompts = encode_prompts(args, tokenizer, catalogue, train + val + test)
         check_model(args, policy, trie, max(map(len, prompts)))
         config = open_run(args, run_dir)
     except (ValueError, OSError) as error:
@@ -1024,13 +1039,14 @@ def main(args: Args) -> dict[str, Any]:
 
     if not history:  # Warm start. Its steps are logged counting up to 0, so that RL's are 1, 2, 3 and so on.
         metrics: dict[str, float] = {}
-        targets = torch.tensor([catalogue.number[row.target] for row in train])
         for step in tqdm(range(1, args.sft_steps + 1), "warm start"):
             start = time.perf_counter()
-            indices = draw_rows(args, len(train), step, args.sft_batch_size, "sft")
+            rows = draw_rows(args, train, step, args.sft_batch_size, "sft")
+            prompts = encode_prompts(args, tokenizer, catalogue, rows)
+            targets = torch.tensor([catalogue.number[row.target] for row in rows])
             schedule = min(step / (0.05 * args.sft_steps), 1 - (step - 1) / args.sft_steps)
             optimizer.param_groups[0]["lr"] = args.sft_learning_rate * schedule
-            metrics = sft_update(args, policy.train(), optimizer, trie, [prompts[i] for i in indices], targets[indices])
+            metrics = sft_update(args, policy.train(), optimizer, trie, prompts, targets)
             policy.eval()  # dropout is off everywhere else, or the ratio would be noise
             metrics["time/sft"] = time.perf_counter() - start
             if step < args.sft_steps:
@@ -1047,10 +1063,10 @@ def main(args: Args) -> dict[str, Any]:
     for step in (bar := tqdm(range(done + 1, args.total_steps + 1), "GRPO", initial=done, total=args.total_steps)):
         # Search.
         start = time.perf_counter()
-        indices = draw_rows(args, len(train), step, args.histories_per_step, "rl")
-        rows, batch = [train[index] for index in indices], [prompts[index] for index in indices]
+        rows = draw_rows(args, train, step, args.histories_per_step, "rl")
+        prompts = encode_prompts(args, tokenizer, catalogue, rows)
         seed = random.Random(f"{args.seed} rl {step}").getrandbits(63) if args.search == "sample" else None
-        candidates, logprobs = rollout(args, policy, trie, batch, args.group_size, args.temperature, seed)
+        candidates, logprobs = rollout(args, policy, trie, prompts, args.group_size, args.temperature, seed)
         sampled = time.perf_counter()
 
         # Score, and compare each candidate with its group.
@@ -1063,7 +1079,8 @@ def main(args: Args) -> dict[str, Any]:
         if args.decay_steps:
             learning_rate *= max(0.0, 1 - (step - 1) / args.decay_steps)
         optimizer.param_groups[0]["lr"] = learning_rate
-        metrics = grpo_update(args, policy, reference, optimizer, trie, Groups(batch, candidates, logprobs, advantages))
+        groups = Groups(prompts, candidates, logprobs, advantages)
+        metrics = grpo_update(args, policy, reference, optimizer, trie, groups)
         updated = time.perf_counter()
 
         # Log.

@@ -47,7 +47,7 @@ def main(args: script.Args) -> dict[str, Any]:
     catalogue, _, _, rows = script.load_data(args)
     model, tokenizer = script.load_model(args, catalogue, args.model)
     trie = script.build_trie(catalogue, tokenizer, model.device)
-    prompts = tokenizer([script.make_prompt(args, catalogue, row) for row in rows]).input_ids
+    prompts = script.encode_prompts(args, tokenizer, catalogue, rows)
 
     def timed(function: Any, *given: Any) -> tuple[float, Any]:
         start = time.perf_counter()

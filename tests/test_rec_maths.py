@@ -198,5 +198,12 @@ def test_metrics_by_hand_with_a_shared_id():
 
 
 def test_an_epoch_holds_later_rows_more_often_as_recency_says():
-    assert Counter(script.draw_rows(script.Args(recency=8), 4, 1, 15, "sft")) == {0: 1, 1: 2, 2: 4, 3: 8}
-    assert script.draw_rows(script.Args(), 7, 2, 5, "rl") == script.draw_indices(7, 2, 5, "1 rl")
+    train = [script.Row(["a", "b"], str(number), {}) for number in range(4)]
+    drawn = script.draw_rows(script.Args(recency=8), train, 1, 15, "sft")
+    assert Counter(map(train.index, drawn)) == {0: 1, 1: 2, 2: 4, 3: 8}
+
+
+def test_a_cropped_history_keeps_its_newest_items():
+    drawn = script.draw_rows(script.Args(crop=0.5), [script.Row(["a", "b", "c"], "d", {})], 1, 2000, "rl")
+    shares = {text: count / 2000 for text, count in Counter("".join(row.history) for row in drawn).items()}
+    assert shares == pytest.approx({"c": 0.5, "bc": 0.25, "abc": 0.25}, abs=0.04)
