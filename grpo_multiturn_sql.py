@@ -2,6 +2,7 @@
 
     python grpo_multiturn_sql.py                      # the bundled sample, on a laptop
     python grpo_multiturn_sql.py --data path/to/spider
+    torchrun --nproc-per-node 8 grpo_multiturn_sql.py --model Qwen/Qwen2.5-7B-Instruct --sft-steps 0 ...
 
 1. Warm start: imitate episodes built from the gold queries (answer; check, then answer; fail, repair, answer).
 2. Draw some questions, and sample a group of episodes for each. A turn calls the SQL tool or gives the answer.
@@ -14,6 +15,7 @@ Departures: the warm start, since a small model never calls a tool by chance; an
 the database, or copying a result into `SELECT 6` would pay; DAPO's clip and token average, and no KL, by default.
 """
 
+import contextlib
 import gc
 import itertools
 import json
@@ -28,16 +30,21 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
+from datetime import timedelta
 from functools import partial
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import transformers
 import tyro
 from torch import Tensor
+from torch.distributed import fsdp
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
@@ -47,6 +54,8 @@ from common.sql_tasks import Task
 FORMAT_VERSION = 1  # of the run folder
 PRINTED = ("score", "guarded", "pass@", "turns")  # the columns of the closing table
 LOGITS_AT_ONCE = 20_000_000
+LORA_SCALE = 2  # alpha / rank
+RANK, PROCESSES = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets these
 SYSTEM_PROMPT = """Answer the question with one SQLite query. Explore the database and check your query with this tool:
 <tool_call>{"name": "execute_sql", "arguments": {"sql_query": "..."}}</tool_call>
 Whenever you learn something, reason in <think></think> tags. Then give the final query in <answer></answer> tags."""
@@ -77,6 +86,8 @@ class Args:
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """a chat model's Hub name or folder"""
+    lora_rank: int = 0
+    """train adapters of this rank on the linear layers, through peft (0: train all weights)"""
     run_dir: str | None = None
     """where the run is saved, by default a new folder in runs/; the same command and folder resumes"""
     seed: int = 1
@@ -93,6 +104,10 @@ class Args:
     """the W&B project"""
     wandb_entity: str | None = None
     """the W&B team or user"""
+    log_samples: bool = False
+    """with --track, also send tables of inputs and outputs; without it no text of your data is sent"""
+    save: bool = True
+    """turn it off in a sweep: no checkpoint is written, and the models are deleted when the run ends"""
 
     eval_only: bool = False
     """score --model on the reported split, without training"""
@@ -134,7 +149,7 @@ class Args:
     sql_workers: int = 4
     """queries that may run at once"""
     sql_rate: float | None = None
-    """at most this many queries a second"""
+    """at most this many queries a second, from all processes together"""
     sql_log: bool = False
     """write every query to queries.jsonl in the run folder"""
 
@@ -189,6 +204,8 @@ def check_args(args: Args) -> None:
             raise ValueError(f"{flag(name)} must be {'above 0' if name in positive else '0 or more'}, not {value}")
     if args.group_size < 2:
         raise ValueError("--group-size must be at least 2, since an episode is compared with the others of its group")
+    if args.lora_rank and not find_spec("peft"):
+        raise ValueError("--lora-rank needs peft: pip install peft")
     if args.max_turns == 0 and not args.final_summary:
         raise ValueError("--max-turns 0 leaves the model no turn unless --final-summary is on")
 
@@ -447,7 +464,7 @@ def rollout(
     cache: Any = transformers.DynamicCache()
     seen = torch.zeros(0, 0, dtype=torch.bool, device=model.device)  # [running, cached slots]: whose each slot is
     sql_seconds = 0.0
-    bar = tqdm(desc="episodes", total=len(todo), delay=30, leave=False)
+    bar = tqdm(desc="episodes", total=len(todo), delay=30, leave=False, disable=RANK > 0)
     with bar, ThreadPoolExecutor(args.sql_workers) as pool:
         while waiting or running:
             if waiting and seen.shape[1] + reserve * len(running) <= room:
@@ -581,14 +598,30 @@ def action_logprobs(args: Args, model: Any, episodes: list[Episode], temperature
         rows.append([choices.setdefault((path[at - 1], episode.ids[at]), len(choices)) for at in episode.actions])
     slots, targets = torch.tensor(list(choices), device=model.device).T
     _, dtype = choose_hardware(args)
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False):
+
+    @torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False)
+    def forward() -> Tensor:
         hidden = forward_packed(model, packed, dtype)[slots]
         # Logits are large: of all chunks but the last, the backward pass makes them again rather than keep them.
         size = LOGITS_AT_ONCE // model.config.vocab_size
         *chunks, last = zip(hidden.split(size), targets.split(size), strict=True)
-        logprobs = torch.cat([*(checkpoint(pick, *chunk, use_reentrant=False) for chunk in chunks), pick(*last)])
+        return torch.cat([*(checkpoint(pick, *chunk, use_reentrant=False) for chunk in chunks), pick(*last)])
+
+    logprobs = model.unsharded(forward) if isinstance(model, fsdp.FSDPModule) else forward()
     mask = pad([[1.0] * len(row) for row in rows], model.device)
     return logprobs[pad(rows, model.device)] * mask, mask
+
+
+@torch.no_grad()
+def reference_logprobs(args: Args, policy: Any, reference: Any, episodes: list[Episode]) -> Tensor:
+    """With LoRA there is no second model: the reference is the policy with its adapters off."""
+    adapted = [layer for layer in policy.modules() if hasattr(layer, "lora_A")]
+    for layer in adapted:
+        layer.set_scale("default", 0)
+    logprobs, _ = action_logprobs(args, policy if adapted else reference, episodes, args.temperature)
+    for layer in adapted:
+        layer.set_scale("default", 1)
+    return logprobs
 
 
 def optimizer_step(args: Args, optimizer: torch.optim.Optimizer) -> float:
@@ -603,12 +636,12 @@ def sft_update(args: Args, policy: Any, optimizer: Any, episodes: list[Episode])
     episodes = [episode for episode in episodes if episode.actions]
     total_tokens = sum(len(episode.actions) for episode in episodes)
     total_loss = 0.0
-    for indices in split_by_tokens(episodes, args.micro_batch_tokens):
+    for indices, weight in deal(split_by_tokens(episodes, args.micro_batch_tokens)):
         logprobs, _ = action_logprobs(args, policy, [episodes[index] for index in indices], temperature=1.0)
-        loss = -logprobs.sum() / total_tokens
+        loss = -logprobs.sum() / total_tokens * weight
         loss.backward()
         total_loss += loss.item()
-    return {"losses/sft": total_loss, "losses/grad_norm": optimizer_step(args, optimizer)}
+    return {"losses/sft": average(total_loss), "losses/grad_norm": optimizer_step(args, optimizer)}
 
 
 def grpo_update(
@@ -623,23 +656,23 @@ def grpo_update(
     stats = dict.fromkeys(["loss", "kl", "clip_fraction", "sampler_gap", "grad_norm"], 0.0)
     old, ref = {}, {}
     for epoch in range(args.update_epochs):
-        for number, indices in enumerate(split_by_tokens(episodes, args.micro_batch_tokens)):
+        for number, (indices, weight) in enumerate(deal(split_by_tokens(episodes, args.micro_batch_tokens))):
             batch = [episodes[index] for index in indices]
+            if epoch == 0 and args.kl_coef:
+                ref[number] = reference_logprobs(args, policy, reference, batch)
             logprobs, mask = action_logprobs(args, policy, batch, args.temperature)
             if epoch == 0:  # the weights are still those that sampled, so the old policy needs no pass of its own
-                old[number] = ref[number] = logprobs.detach()
-                if args.kl_coef:
-                    with torch.no_grad():
-                        ref[number], _ = action_logprobs(args, reference, batch, args.temperature)
+                old[number] = logprobs.detach()
+                ref.setdefault(number, old[number])
             advantage = advantages[indices, None].to(mask.device)
             loss, per_token = grpo_loss(args, logprobs, old[number], ref[number], mask, advantage, *totals)
-            loss.backward()
-            stats["loss"] += loss.item()
+            (loss * weight).backward()
+            stats["loss"] += loss.item() * weight
             per_token["sampler_gap"] = (old[number] - pad([episode.logprobs for episode in batch], mask.device)).abs()
             for name, values in per_token.items():
-                stats[name] += (values * mask).sum().item() / trained_tokens
+                stats[name] += (values * mask).sum().item() / trained_tokens * weight
         stats["grad_norm"] += optimizer_step(args, optimizer)
-    return {f"losses/{name}": total / args.update_epochs for name, total in stats.items()}
+    return {f"losses/{name}": average(total) / args.update_epochs for name, total in stats.items()}
 
 
 # --------------------------------------------------------------------------------------------------------- Evaluation
@@ -658,7 +691,7 @@ def describe_episodes(episodes: list[Episode]) -> dict[str, float]:
 
 
 def measure(args: Args, groups: list[list[Episode]]) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """A summary, and a record of each question, from its finished episodes."""
+    """A summary, and a record of each question, from the finished episodes of all processes."""
 
     def judge(group: list[Episode]) -> dict[str, Any]:
         task = group[0].task
@@ -672,13 +705,14 @@ def measure(args: Args, groups: list[list[Episode]]) -> tuple[dict[str, float], 
             scores = {"score": matches(episode.answer), "guarded": matches(episode.answer, args.twins)}
             scores["first_query"] = matches(first.answer or first.query)
             played.append({"messages": episode.messages[2:], "answer": episode.answer, "cut": episode.cut} | scores)
+            played[-1]["rows"] = sql.fingerprint(task.db, episode.answer or "", args.sql_timeout)
         means = {name: float(np.mean([episode[name] for episode in played])) for name in scores}
         record: dict[str, Any] = {"question": task.question, "db_id": task.db.stem, "difficulty": task.difficulty}
         record |= {"input": group[0].messages[:2], "output": played, "reference": task.gold}
         return record | {"scores": means | {f"pass@{len(group)}": float(means["score"] > 0)}}
 
     with ThreadPoolExecutor(args.sql_workers) as pool:
-        records = list(pool.map(judge, groups))
+        records, groups = gather(list(pool.map(judge, groups))), gather(groups)
     summary = {name: float(np.mean([record["scores"][name] for record in records])) for name in records[0]["scores"]}
     summary |= describe_episodes(list(itertools.chain(*groups)))
     return summary | {"too_long": sum(not group[0].outcomes for group in groups)}, records
@@ -688,8 +722,8 @@ def evaluate(
     args: Args, model: Any, chat: Chat, tasks: list[Task], samples: int = 0
 ) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """Play each question `samples` times, or with none once greedily."""
-    groups = [start_episodes(args, chat, task, samples or 1) for task in tasks]
-    temperature, rng = args.temperature if samples else 0.0, random.Random(f"{args.seed} eval")
+    groups = [start_episodes(args, chat, task, samples or 1) for task in share(tasks)]
+    temperature, rng = args.temperature if samples else 0.0, sampling_rng(args, "eval")
     rollout(args, model, chat, list(itertools.chain(*groups)), temperature, rng)
     return measure(args, groups)
 
@@ -716,8 +750,10 @@ def report(args: Args, chat: Chat, tasks: list[Task], run_dir: Path, history: li
             start = time.perf_counter()
             model = load_model(source, *choose_hardware(args))
             summary, records = evaluate(args, model, chat, tasks, args.eval_samples)
-            write_json(file, {"summary": summary, "records": records, "seconds": time.perf_counter() - start})
+            on_first(write_json, file, {"summary": summary, "records": records, "seconds": time.perf_counter() - start})
         scored[stage] = read_json(file)
+    if RANK > 0:
+        return {}
 
     records = scored[stage]["records"]
     write_lines(run_dir / "predictions.jsonl", map(json.dumps, records))
@@ -733,7 +769,7 @@ def report(args: Args, chat: Chat, tasks: list[Task], run_dir: Path, history: li
     write_json(run_dir / "results.json", results | {"total_steps": args.total_steps})
     if tracker:
         tracker.summary.update({f"results/{stage}": score for stage, score in results["scores"].items()})
-        tracker.finish()
+    log_samples(args, tracker, "results/samples", args.total_steps, scored[stage]["records"])
     return print_results(run_dir)
 
 
@@ -747,6 +783,138 @@ def print_results(run_dir: Path) -> dict[str, Any]:
     if "gain" in results:
         print("gain{mean:>+19.4f}  (95% interval {low:+.4f} to {high:+.4f})".format(**results["gain"]))
     return results
+
+
+# -------------------------------------------------------------------------------------------- Many processes, and LoRA
+
+
+def start_processes(args: Args) -> None:
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    backend = "nccl" if choose_hardware(args)[0].type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=timedelta(hours=4))  # one process may sample far longer than another
+
+
+def share(items: list) -> list:
+    """This process's stretch of the items. It may be empty."""
+    return items[len(items) * RANK // PROCESSES : len(items) * (RANK + 1) // PROCESSES]
+
+
+def gather(items: list) -> list:
+    """The items of all processes, in order. Each must call it."""
+    parts = [items] * PROCESSES
+    if PROCESSES > 1:
+        dist.all_gather_object(parts, items)
+    return list(itertools.chain(*parts))
+
+
+def average(value: float) -> float:
+    return sum(gather([value])) / PROCESSES
+
+
+def on_first(function: Callable, *given: Any) -> Any:
+    """Call it in the first process alone, while the others wait. All get its result."""
+    return gather([function(*given)] if RANK == 0 else [])[0]
+
+
+def deal(batches: list[list[int]]) -> list[tuple[list[int], int]]:
+    """This process's micro-batches, each with a weight that undoes FSDP's mean over processes.
+
+    All processes must make as many passes, so one that is short repeats an episode with no weight.
+    """
+    dealt = [(batch, PROCESSES) for batch in batches] + [([0], 0)] * (-len(batches) % PROCESSES)
+    return dealt[RANK::PROCESSES]
+
+
+def sampling_rng(args: Args, purpose: str) -> random.Random:
+    return random.Random(f"{args.seed} {purpose} {RANK}" if RANK else f"{args.seed} {purpose}")
+
+
+def shard(model: Any, device: torch.device) -> Any:
+    """Move a model to the device, or with many processes a slice of each weight to each."""
+    if PROCESSES == 1:
+        return model.to(device)
+    mesh = dist.init_device_mesh(device.type, (PROCESSES,))
+    for layer in model.modules():
+        if isinstance(layer, transformers.GradientCheckpointingLayer):
+            fsdp.fully_shard(layer, mesh=mesh)
+    fsdp.fully_shard(model, mesh=mesh)
+    model.unsharded = lambda function: function()  # FSDP gathers the embeddings and the head around this call
+    fsdp.register_fsdp_forward_method(model, "unsharded")
+    return model
+
+
+def load_policy(args: Args, source: str | Path) -> tuple[Any, Any]:
+    """A model to train, and its optimiser. With LoRA its adapters are new."""
+    policy = load_model(source, torch.device("cpu"), torch.float32)
+    if args.lora_rank:
+        import peft
+
+        torch.manual_seed(args.seed)
+        config = peft.LoraConfig(r=args.lora_rank, lora_alpha=LORA_SCALE * args.lora_rank, target_modules="all-linear")
+        peft.inject_adapter_in_model(config, policy).eval()
+    policy = shard(policy, choose_hardware(args)[0])
+    if args.activation_checkpointing:
+        checkpoint_layers(policy)
+    return policy, torch.optim.AdamW(trained_weights(policy).values(), weight_decay=0.0, fused=True)
+
+
+def trained_weights(policy: Any) -> dict[str, Tensor]:
+    return {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A sharded tensor in one piece. Each process must call it."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+@torch.no_grad()
+def copy_weights(policy: Any, model: Any) -> None:
+    """Into a plain model, with any adapters merged. A process that needs no copy passes None."""
+    source, target = policy.state_dict(), model.state_dict() if model else {}
+    for name in [name for name in source if ".lora_" not in name]:
+        weight = whole(source[name])
+        if name.endswith("base_layer.weight"):
+            a, b = (whole(source[name.replace("base_layer", f"{part}.default")]) for part in ("lora_A", "lora_B"))
+            weight = weight + LORA_SCALE * b @ a
+        if model:
+            target[name.replace("base_layer.", "")].copy_(weight)
+
+
+def save_policy(args: Args, path: Path, policy: Any, chat: Chat) -> None:
+    model = load_model(args.model, torch.device("cpu"), torch.float32) if RANK == 0 else None
+    copy_weights(policy, model)
+    on_first(save_model, path, model, chat.tokenizer)
+
+
+@torch.no_grad()
+def save_checkpoint(path: Path, history: list, policy: Any, optimizer: Any) -> None:
+    """Whole tensors, so that any number of processes can resume from it."""
+
+    def collect(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        joined = ((name, whole(tensor)) for name, tensor in tensors.items())
+        return {name: tensor.detach().cpu() for name, tensor in joined if RANK == 0}
+
+    weights = trained_weights(policy)
+    moments = {name: collect(optimizer.state.get(weight, {})) for name, weight in weights.items()}
+    state = {"history": history, "policy": collect(weights), "optimizer": moments}
+    on_first(write_file, path, lambda new: torch.save(state, new))
+
+
+@torch.no_grad()
+def load_checkpoint(path: Path, policy: Any, optimizer: Any) -> list[dict[str, float]]:
+    """Returns the history."""
+
+    def like(weight: Tensor, tensor: Tensor) -> Tensor:
+        if isinstance(weight, DTensor) and tensor.ndim:  # Adam's step count is not sharded
+            tensor = distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
+        return tensor.to(weight.device, copy=True)
+
+    state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    for name, weight in trained_weights(policy).items():
+        weight.copy_(like(weight, state["policy"][name]))
+        optimizer.state[weight] = {key: like(weight, tensor) for key, tensor in state["optimizer"][name].items()}
+    return state["history"]
 
 
 # ----------------------------------------------------------------------------------------------------------- Plumbing
@@ -849,7 +1017,7 @@ def open_run(args: Args, run_dir: Path) -> dict[str, Any]:
     if (saved or has_results) and saved.get("format_version") != FORMAT_VERSION:
         raise ValueError(f"--run-dir {run_dir} holds files that this release did not write; choose another")
     if has_results:
-        free = {"run_dir", "device", "track", "wandb_project", "wandb_entity", "report"}
+        free = {"run_dir", "device", "track", "wandb_project", "wandb_entity", "log_samples", "report"}
         free |= {name for name in asdict(args) if name.endswith("_every")}
         before = asdict(Args()) | saved["args"]
         before["total_steps"] = max(before["total_steps"], args.total_steps)  # a run can be extended
@@ -874,12 +1042,28 @@ def open_run(args: Args, run_dir: Path) -> dict[str, Any]:
 def start_tracking(args: Args, run_dir: Path, run_id: str) -> Any:
     import wandb
 
-    project, entity = args.wandb_project, args.wandb_entity
-    tracker = wandb.init(
-        entity, project, dir=run_dir, id=run_id, name=run_dir.name, config=asdict(args), resume="allow"
-    )
+    run: dict[str, Any] = {"dir": run_dir, "id": run_id, "name": run_dir.name, "config": asdict(args)}
+    settings = wandb.Settings(console="off")  # what is printed can quote the data
+    tracker = wandb.init(args.wandb_entity, args.wandb_project, **run, resume="allow", settings=settings)
     tracker.define_metric("*", step_metric="step")
     return tracker
+
+
+def log_samples(args: Args, tracker: Any, name: str, step: int, records: list[dict[str, Any]]) -> None:
+    if tracker and args.log_samples:
+        import wandb
+
+        columns: list[Any] = ["input", "output", "reference", "scores"]
+        rows = [[json.dumps(record[column], ensure_ascii=False) for column in columns] for record in records[:50]]
+        tracker.log({"step": step, name: wandb.Table(columns, rows)})
+
+
+def close_run(args: Args, run_dir: Path, tracker: Any) -> None:
+    if tracker:
+        tracker.finish()
+    if not args.save:
+        shutil.rmtree(run_dir / "sft", ignore_errors=True)
+        shutil.rmtree(run_dir / "model", ignore_errors=True)
 
 
 # ----------------------------------------------------------------------------------------------------------- Training
@@ -903,61 +1087,58 @@ def main(args: Args) -> dict[str, Any]:
     transformers.logging.disable_progress_bar()
     try:  # Set up, with the data first, so that a mistake in it shows before any model loads.
         check_args(args)
+        if PROCESSES > 1 and not dist.is_initialized():
+            start_processes(args)
         device, dtype = choose_hardware(args)
-        sql.configure(args.sql_workers, args.sql_rate)
+        run_dir, sql_rate = gather([run_dir])[0], args.sql_rate and args.sql_rate / PROCESSES
+        sql.configure(args.sql_workers, sql_rate)
         loaded, val, test = load_data(args)
         chat = Chat(args.model, args.system_prompt)
         train = [task for task in loaded if not start_episodes(args, chat, task)[0].done]
         if loaded and not train:
             raise ValueError("every training prompt is longer than --max-episode-tokens; raise it, or choose --tables")
-        config = open_run(args, run_dir)
-        results = run_dir / "results.json"
-        if results.exists() and read_json(results)["total_steps"] == args.total_steps:
+        config = on_first(open_run, args, run_dir)
+        results_file = run_dir / "results.json"
+        if results_file.exists() and read_json(results_file)["total_steps"] == args.total_steps:
             return print_results(run_dir)
-        policy = load_model(args.model, device, torch.float32)
-        check_model(args, policy)
+        on_first(lambda: check_model(args, load_model(args.model, torch.device("cpu"), torch.float32)))
     except (ValueError, OSError) as error:
         sys.exit("error: " + " ".join(str(error).split()))
     print(f"{len(train)} training questions ({len(loaded) - len(train)} more are too long), {len(val)} for validation")
-    sql.configure(args.sql_workers, args.sql_rate, run_dir / "queries.jsonl" if args.sql_log else None)
-    tracker = start_tracking(args, run_dir, config["id"]) if args.track else None
+    sql_log = run_dir / (f"queries_{RANK}.jsonl" if RANK else "queries.jsonl")
+    sql.configure(args.sql_workers, sql_rate, sql_log if args.sql_log else None)
+    tracker = start_tracking(args, run_dir, config["id"]) if args.track and RANK == 0 else None
     if args.eval_only:
-        return report(args, chat, test, run_dir, [], tracker)
+        results = report(args, chat, test, run_dir, [], tracker)
+        on_first(close_run, args, run_dir, tracker)
+        return results
 
-    if args.activation_checkpointing:
-        checkpoint_layers(policy)
-    sampler = load_model(args.model, device, dtype)
-    optimizer: Any = torch.optim.AdamW(policy.parameters(), weight_decay=0.0, fused=True)
+    sampler = load_model(args.model, device, dtype)  # whole in each process, so that episodes need no lockstep
     history: list[dict[str, float]] = []
+    checkpoint_file = run_dir / "checkpoint.pt"
+    resuming = checkpoint_file.exists()
 
     def log(step: int, metrics: dict[str, float]) -> None:
         history.append({"step": step} | metrics)
-        with open(run_dir / "metrics.jsonl", "a") as file:
-            print(json.dumps(history[-1]), file=file)
+        if RANK == 0:
+            with open(run_dir / "metrics.jsonl", "a") as file:
+                print(json.dumps(history[-1]), file=file)
         if tracker:
             tracker.log(history[-1])
 
     def validate(step: int) -> dict[str, float]:
         start = time.perf_counter()
-        sampler.load_state_dict(policy.state_dict())
-        summary, _ = evaluate(args, sampler, chat, val)
+        copy_weights(policy, sampler)
+        summary, records = evaluate(args, sampler, chat, val)
+        log_samples(args, tracker, "val/samples", step, records)
         tqdm.write(f"step {step}: validation score {summary['score']:.3f}, {summary['turns']:.2f} turns")
         return {f"val/{name}": value for name, value in summary.items()} | {"time/val": time.perf_counter() - start}
 
-    def save() -> None:
-        state = {"history": history, "policy": policy.state_dict(), "optimizer": optimizer.state_dict()}
-        write_file(run_dir / "checkpoint.pt", lambda new: torch.save(state, new))
-
-    if (run_dir / "checkpoint.pt").exists():
-        state = torch.load(run_dir / "checkpoint.pt", map_location="cpu", weights_only=True)
-        history += state["history"]
-        policy.load_state_dict(state.pop("policy"))
-        optimizer.load_state_dict(state.pop("optimizer"))
-    write_lines(run_dir / "metrics.jsonl", map(json.dumps, history))
-
-    if not history:  # Warm start. Its steps are logged counting up to 0, so that RL's are 1, 2, 3 and so on.
+    if not resuming:  # Warm start. Its steps are logged counting up to 0, so that RL's are 1, 2, 3 and so on.
+        on_first(write_lines, run_dir / "metrics.jsonl", [])
+        policy, optimizer = load_policy(args, args.model)
         metrics: dict[str, float] = {}
-        for step in tqdm(range(1, args.sft_steps + 1), "warm start"):
+        for step in tqdm(range(1, args.sft_steps + 1), "warm start", disable=RANK > 0):
             start = time.perf_counter()
             rng = random.Random(f"{args.seed} sft {step}")
             tasks = draw_tasks(train, step, args.sft_batch_size, f"{args.seed} sft", run=8)
@@ -967,25 +1148,36 @@ def main(args: Args) -> dict[str, Any]:
             metrics = sft_update(args, policy, optimizer, episodes) | {"time/sft": time.perf_counter() - start}
             if step < args.sft_steps:
                 log(step - args.sft_steps, metrics)
-        save_model(run_dir / "sft", policy, chat.tokenizer)
+        save_policy(args, run_dir / "sft", policy, chat)
         log(0, metrics | (validate(0) if val else {}))
-        optimizer.state.clear()
-        save()
+        policy = optimizer = None
+        gc.collect()
 
-    reference = load_model(run_dir / "sft", device, torch.float32) if args.kl_coef else None
+    policy, optimizer = load_policy(args, run_dir / "sft")
+    if resuming:
+        history += load_checkpoint(checkpoint_file, policy, optimizer)
+        on_first(write_lines, run_dir / "metrics.jsonl", map(json.dumps, history))
+    elif args.save:
+        save_checkpoint(checkpoint_file, history, policy, optimizer)
+    reference = None
+    if args.kl_coef and not args.lora_rank:
+        reference = shard(load_model(run_dir / "sft", torch.device("cpu"), torch.float32), device)
+
     done = int(history[-1]["step"])
-    for step in (bar := tqdm(range(done + 1, args.total_steps + 1), "GRPO", initial=done, total=args.total_steps)):
+    steps = range(done + 1, args.total_steps + 1)
+    for step in (bar := tqdm(steps, "GRPO", initial=done, total=args.total_steps, disable=RANK > 0)):
         # Sample.
         start = time.perf_counter()
-        sampler.load_state_dict(policy.state_dict())
+        copy_weights(policy, sampler)
         tasks = draw_tasks(train, step, args.questions_per_step, f"{args.seed} rl", run=2)
-        episodes = [e for task in tasks for e in start_episodes(args, chat, task, args.group_size)]
-        tool_seconds = rollout(args, sampler, chat, episodes, args.temperature, random.Random(f"{args.seed} rl {step}"))
+        episodes = [e for task in share(tasks) for e in start_episodes(args, chat, task, args.group_size)]
+        tool_seconds = rollout(args, sampler, chat, episodes, args.temperature, sampling_rng(args, f"rl {step}"))
         sampled = time.perf_counter()
 
         # Score, and compare each episode with its group.
         with ThreadPoolExecutor(args.sql_workers) as pool:
             values = list(pool.map(lambda episode: compute_reward(args, episode.task, episode.answer), episodes))
+        episodes, values = gather(episodes), gather(values)
         reward = rewards.mix({"compute_reward": values}, len(episodes)).view(len(tasks), args.group_size)
         advantages = rewards.group_advantages(reward, scale=args.scale_rewards)
         scored = time.perf_counter()
@@ -1015,18 +1207,23 @@ def main(args: Args) -> dict[str, Any]:
         if val and (last or (args.eval_every and step % args.eval_every == 0)):
             metrics |= validate(step)
         log(step, metrics)
-        if last or (args.save_every and step % args.save_every == 0):
-            save()
+        if args.save and (last or (args.save_every and step % args.save_every == 0)):
+            save_checkpoint(checkpoint_file, history, policy, optimizer)
 
-    save_model(run_dir / "model", policy, chat.tokenizer)
+    save_policy(args, run_dir / "model", policy, chat)
     policy = sampler = reference = optimizer = None
     gc.collect()  # makes room for the models to score
-    if args.report:
-        return report(args, chat, test, run_dir, history, tracker)
-    if tracker:
-        tracker.finish()
-    return {}
+    results = report(args, chat, test, run_dir, history, tracker) if args.report else {}
+    on_first(close_run, args, run_dir, tracker)
+    return results
+
+
+def cli() -> None:
+    with contextlib.redirect_stdout(None if RANK else sys.stdout):
+        main(parse_args())
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(parse_args())
+    cli()

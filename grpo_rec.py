@@ -91,6 +91,10 @@ class Args:
     """the W&B project"""
     wandb_entity: str | None = None
     """the W&B team or user"""
+    log_samples: bool = False
+    """with --track, also send tables of inputs and outputs; without it no text of your data is sent"""
+    save: bool = True
+    """turn it off in a sweep: no checkpoint is written, and the models are deleted when the run ends"""
 
     eval_only: bool = False
     """score --model on the reported split, without training"""
@@ -795,7 +799,7 @@ def report(
     write_json(run_dir / "results.json", results | {"total_steps": args.total_steps})
     if tracker:
         tracker.summary.update({f"results/{stage}": score for stage, score in results["scores"].items()})
-        tracker.finish()
+    log_samples(args, tracker, "results/samples", args.total_steps, scored[stage]["records"])
     return print_results(run_dir)
 
 
@@ -925,7 +929,7 @@ def open_run(args: Args, run_dir: Path) -> dict[str, Any]:
     if (saved or has_results) and saved.get("format_version") != FORMAT_VERSION:
         raise ValueError(f"--run-dir {run_dir} holds files that this release did not write; choose another")
     if has_results:
-        free = {"run_dir", "device", "track", "wandb_project", "wandb_entity", "report"}
+        free = {"run_dir", "device", "track", "wandb_project", "wandb_entity", "log_samples", "report"}
         free |= {name for name in asdict(args) if name.endswith("_every")}
         before = asdict(Args()) | saved["args"]
         before["total_steps"] = max(before["total_steps"], args.total_steps)  # a run can be extended
@@ -950,12 +954,28 @@ def open_run(args: Args, run_dir: Path) -> dict[str, Any]:
 def start_tracking(args: Args, run_dir: Path, run_id: str) -> Any:
     import wandb
 
-    project, entity = args.wandb_project, args.wandb_entity
-    tracker = wandb.init(
-        entity, project, dir=run_dir, id=run_id, name=run_dir.name, config=asdict(args), resume="allow"
-    )
+    run: dict[str, Any] = {"dir": run_dir, "id": run_id, "name": run_dir.name, "config": asdict(args)}
+    settings = wandb.Settings(console="off")  # what is printed can quote the data
+    tracker = wandb.init(args.wandb_entity, args.wandb_project, **run, resume="allow", settings=settings)
     tracker.define_metric("*", step_metric="step")
     return tracker
+
+
+def log_samples(args: Args, tracker: Any, name: str, step: int, records: list[dict[str, Any]]) -> None:
+    if tracker and args.log_samples:
+        import wandb
+
+        columns: list[Any] = ["input", "output", "reference", "scores"]
+        rows = [[json.dumps(record[column], ensure_ascii=False) for column in columns] for record in records[:50]]
+        tracker.log({"step": step, name: wandb.Table(columns, rows)})
+
+
+def close_run(args: Args, run_dir: Path, tracker: Any) -> None:
+    if tracker:
+        tracker.finish()
+    if not args.save:
+        shutil.rmtree(run_dir / "sft", ignore_errors=True)
+        shutil.rmtree(run_dir / "model", ignore_errors=True)
 
 
 # ------------------------------------------------------------------------------------------------------------- Training
@@ -998,8 +1018,8 @@ def main(args: Args) -> dict[str, Any]:
         config = open_run(args, run_dir)
     except (ValueError, OSError) as error:
         sys.exit("error: " + " ".join(str(error).split()))
-    results = run_dir / "results.json"
-    if results.exists() and read_json(results)["total_steps"] == args.total_steps:
+    results_file = run_dir / "results.json"
+    if results_file.exists() and read_json(results_file)["total_steps"] == args.total_steps:
         return print_results(run_dir)
     print(f"{len(catalogue.number)} items, {len(train)} training rows, {len(val)} for validation")
     if longer := sum(len(row.history) > args.max_history for row in train + val + test):
@@ -1008,7 +1028,9 @@ def main(args: Args) -> dict[str, Any]:
         )
     tracker = start_tracking(args, run_dir, config["id"]) if args.track else None
     if args.eval_only:
-        return report(args, catalogue, train, test, run_dir, [], tracker)
+        results = report(args, catalogue, train, test, run_dir, [], tracker)
+        close_run(args, run_dir, tracker)
+        return results
 
     optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=args.sft_weight_decay, fused=True)
     history: list[dict[str, float]] = []
@@ -1022,13 +1044,15 @@ def main(args: Args) -> dict[str, Any]:
 
     def validate(step: int) -> dict[str, float]:
         start = time.perf_counter()
-        summary, _ = evaluate(args, policy, tokenizer, catalogue, val)
+        summary, records = evaluate(args, policy, tokenizer, catalogue, val)
+        log_samples(args, tracker, "val/samples", step, records)
         tqdm.write(f"step {step}: validation NDCG@10 {summary['score']:.4f}, HR@10 {summary['hr@10']:.4f}")
         return {f"val/{name}": value for name, value in summary.items()} | {"time/val": time.perf_counter() - start}
 
     def save() -> None:
         state = {"history": history, "policy": policy.state_dict(), "optimizer": optimizer.state_dict()}
-        write_file(run_dir / "checkpoint.pt", lambda new: torch.save(state, new))
+        if args.save:
+            write_file(run_dir / "checkpoint.pt", lambda new: torch.save(state, new))
 
     if (run_dir / "checkpoint.pt").exists():
         state = torch.load(run_dir / "checkpoint.pt", map_location="cpu", weights_only=True)
@@ -1106,12 +1130,14 @@ def main(args: Args) -> dict[str, Any]:
             save()
 
     save_model(run_dir / "model", policy, tokenizer)
-    if args.report:
-        return report(args, catalogue, train, test, run_dir, history, tracker)
-    if tracker:
-        tracker.finish()
-    return {}
+    results = report(args, catalogue, train, test, run_dir, history, tracker) if args.report else {}
+    close_run(args, run_dir, tracker)
+    return results
+
+
+def cli() -> None:
+    main(parse_args())
 
 
 if __name__ == "__main__":
-    main(parse_args())
+    cli()

@@ -87,6 +87,10 @@ class Args:
     """the W&B project"""
     wandb_entity: str | None = None
     """the W&B team or user"""
+    log_samples: bool = False
+    """with --track, also send tables of inputs and outputs; without it no text of your data is sent"""
+    save: bool = True
+    """turn it off in a sweep: no checkpoint is written, and the models are deleted when the run ends"""
 
     eval_only: bool = False
     """score --model on the reported split, without training"""
@@ -723,7 +727,7 @@ def report(
     write_json(run_dir / "results.json", results | {"total_steps": args.total_steps})
     if tracker:
         tracker.summary.update({f"results/{stage}": score for stage, score in results["scores"].items()})
-        tracker.finish()
+    log_samples(args, tracker, "results/samples", args.total_steps, scored[stage]["records"])
     return print_results(run_dir)
 
 
@@ -830,7 +834,7 @@ def open_run(args: Args, run_dir: Path) -> dict[str, Any]:
     if (saved or has_results) and saved.get("format_version") != FORMAT_VERSION:
         raise ValueError(f"--run-dir {run_dir} holds files that this release did not write; choose another")
     if has_results:
-        free = {"run_dir", "device", "track", "wandb_project", "wandb_entity", "report"}
+        free = {"run_dir", "device", "track", "wandb_project", "wandb_entity", "log_samples", "report"}
         free |= {name for name in asdict(args) if name.endswith("_every")}
         before = asdict(Args()) | saved["args"]
         before["total_steps"] = max(before["total_steps"], args.total_steps)  # a run can be extended
@@ -855,12 +859,28 @@ def open_run(args: Args, run_dir: Path) -> dict[str, Any]:
 def start_tracking(args: Args, run_dir: Path, run_id: str) -> Any:
     import wandb
 
-    project, entity = args.wandb_project, args.wandb_entity
-    tracker = wandb.init(
-        entity, project, dir=run_dir, id=run_id, name=run_dir.name, config=asdict(args), resume="allow"
-    )
+    run: dict[str, Any] = {"dir": run_dir, "id": run_id, "name": run_dir.name, "config": asdict(args)}
+    settings = wandb.Settings(console="off")  # what is printed can quote the data
+    tracker = wandb.init(args.wandb_entity, args.wandb_project, **run, resume="allow", settings=settings)
     tracker.define_metric("*", step_metric="step")
     return tracker
+
+
+def log_samples(args: Args, tracker: Any, name: str, step: int, records: list[dict[str, Any]]) -> None:
+    if tracker and args.log_samples:
+        import wandb
+
+        columns: list[Any] = ["input", "output", "reference", "scores"]
+        rows = [[json.dumps(record[column], ensure_ascii=False) for column in columns] for record in records[:50]]
+        tracker.log({"step": step, name: wandb.Table(columns, rows)})
+
+
+def close_run(args: Args, run_dir: Path, tracker: Any) -> None:
+    if tracker:
+        tracker.finish()
+    if not args.save:
+        shutil.rmtree(run_dir / "sft", ignore_errors=True)
+        shutil.rmtree(run_dir / "model", ignore_errors=True)
 
 
 # ----------------------------------------------------------------------------------------------------------- Training
@@ -908,8 +928,8 @@ def main(args: Args) -> dict[str, Any]:
         judges = load_judges(args)
         config = open_run(args, run_dir)
         print("judges:", ", ".join(f"{role} {name}" for role, name in choose_judges(args).items()))
-        results = run_dir / "results.json"
-        if results.exists() and read_json(results)["total_steps"] == args.total_steps:
+        results_file = run_dir / "results.json"
+        if results_file.exists() and read_json(results_file)["total_steps"] == args.total_steps:
             return print_results(run_dir)
         policy = load_model(source, device, torch.float32)
     except (ValueError, OSError) as error:
@@ -917,7 +937,9 @@ def main(args: Args) -> dict[str, Any]:
     print(f"{len(train)} training sources ({len(loaded) - len(train)} more are too long), {len(val)} for validation")
     tracker = start_tracking(args, run_dir, config["id"]) if args.track else None
     if args.eval_only:
-        return report(args, judges, test, run_dir, [], tracker)
+        results = report(args, judges, test, run_dir, [], tracker)
+        close_run(args, run_dir, tracker)
+        return results
 
     sampler = load_model(source, device, dtype)
     value_head, prefix = make_value_head(policy), decoder_prefix(policy, tokenizer)
@@ -936,14 +958,16 @@ def main(args: Args) -> dict[str, Any]:
     def validate(step: int) -> dict[str, float]:
         start = time.perf_counter()
         sampler.load_state_dict(policy.state_dict())
-        summary, _ = evaluate(args, sampler, tokenizer, judges, val)
+        summary, records = evaluate(args, sampler, tokenizer, judges, val)
+        log_samples(args, tracker, "val/samples", step, records)
         tqdm.write(f"step {step}: validation score {summary['score']:.3f}")
         return {f"val/{name}": value for name, value in summary.items()} | {"time/val": time.perf_counter() - start}
 
     def save() -> None:
         state = {"history": history, "policy": policy.state_dict(), "optimizer": optimizer.state_dict()}
         state |= {"value_head": value_head.state_dict(), "kl_coef": kl_coef}
-        write_file(run_dir / "checkpoint.pt", lambda new: torch.save(state, new))
+        if args.save:
+            write_file(run_dir / "checkpoint.pt", lambda new: torch.save(state, new))
 
     if (run_dir / "checkpoint.pt").exists():
         state = torch.load(run_dir / "checkpoint.pt", map_location="cpu", weights_only=True)
@@ -1031,12 +1055,14 @@ def main(args: Args) -> dict[str, Any]:
             save()
 
     save_model(run_dir / "model", policy, tokenizer)
-    if args.report:
-        return report(args, judges, test, run_dir, history, tracker)
-    if tracker:
-        tracker.finish()
-    return {}
+    results = report(args, judges, test, run_dir, history, tracker) if args.report else {}
+    close_run(args, run_dir, tracker)
+    return results
+
+
+def cli() -> None:
+    main(parse_args())
 
 
 if __name__ == "__main__":
-    main(parse_args())
+    cli()

@@ -103,6 +103,10 @@ class Args:
     """the W&B project"""
     wandb_entity: str | None = None
     """the W&B team or user"""
+    log_samples: bool = False
+    """with --track, also send tables of inputs and outputs; without it no text of your data is sent"""
+    save: bool = True
+    """turn it off in a sweep: no checkpoint is written, and the models are deleted when the run ends"""
 
     eval_only: bool = False
     """score --model on the reported split, without training"""
@@ -632,6 +636,7 @@ def evaluate(
         written: list[dict[str, Any]] = []
         for row in range(number * size, (number + 1) * size):
             written.append({"answer": queries[row], "cut": completions[row].cut})
+            written[-1]["rows"] = sql.fingerprint(task.db, queries[row], args.sql_timeout)
             written[-1] |= {name: column[row] for name, column in scores.items()}
             written[-1]["reward_parts"] = {key: column[row].item() for key, column in parts.items()}
         means = {name: float(np.mean([each[name] for each in written])) for name in scores}
@@ -688,7 +693,7 @@ def report(args: Args, reward: Reward, tasks: list[Task], run_dir: Path, history
     write_json(run_dir / "results.json", results | {"total_steps": args.total_steps})
     if tracker:
         tracker.summary.update({f"results/{stage}": score for stage, score in results["scores"].items()})
-        tracker.finish()
+    log_samples(args, tracker, "results/samples", args.total_steps, scored[stage]["records"])
     return print_results(run_dir)
 
 
@@ -793,7 +798,7 @@ def open_run(args: Args, run_dir: Path) -> dict[str, Any]:
     if (saved or has_results) and saved.get("format_version") != FORMAT_VERSION:
         raise ValueError(f"--run-dir {run_dir} holds files that this release did not write; choose another")
     if has_results:
-        free = {"run_dir", "device", "track", "wandb_project", "wandb_entity", "report"}
+        free = {"run_dir", "device", "track", "wandb_project", "wandb_entity", "log_samples", "report"}
         free |= {name for name in asdict(args) if name.endswith("_every")}
         before = asdict(Args()) | saved["args"]
         before["total_steps"] = max(before["total_steps"], args.total_steps)  # a run can be extended
@@ -818,12 +823,28 @@ def open_run(args: Args, run_dir: Path) -> dict[str, Any]:
 def start_tracking(args: Args, run_dir: Path, run_id: str) -> Any:
     import wandb
 
-    project, entity = args.wandb_project, args.wandb_entity
-    tracker = wandb.init(
-        entity, project, dir=run_dir, id=run_id, name=run_dir.name, config=asdict(args), resume="allow"
-    )
+    run: dict[str, Any] = {"dir": run_dir, "id": run_id, "name": run_dir.name, "config": asdict(args)}
+    settings = wandb.Settings(console="off")  # what is printed can quote the data
+    tracker = wandb.init(args.wandb_entity, args.wandb_project, **run, resume="allow", settings=settings)
     tracker.define_metric("*", step_metric="step")
     return tracker
+
+
+def log_samples(args: Args, tracker: Any, name: str, step: int, records: list[dict[str, Any]]) -> None:
+    if tracker and args.log_samples:
+        import wandb
+
+        columns: list[Any] = ["input", "output", "reference", "scores"]
+        rows = [[json.dumps(record[column], ensure_ascii=False) for column in columns] for record in records[:50]]
+        tracker.log({"step": step, name: wandb.Table(columns, rows)})
+
+
+def close_run(args: Args, run_dir: Path, tracker: Any) -> None:
+    if tracker:
+        tracker.finish()
+    if not args.save:
+        shutil.rmtree(run_dir / "sft", ignore_errors=True)
+        shutil.rmtree(run_dir / "model", ignore_errors=True)
 
 
 # ----------------------------------------------------------------------------------------------------------- Training
@@ -873,8 +894,8 @@ def main(args: Args) -> dict[str, Any]:
         score_queries(args, reward, test[:1] * 2, [test[0].gold, ""])  # a faulty reward shows before the warm start
         golds = teach(args, tokenizer, train) if train and args.sft_steps else {}
         config = open_run(args, run_dir)
-        results = run_dir / "results.json"
-        if results.exists() and read_json(results)["total_steps"] == args.total_steps:
+        results_file = run_dir / "results.json"
+        if results_file.exists() and read_json(results_file)["total_steps"] == args.total_steps:
             return print_results(run_dir)
         policy, _ = load_model(args.model, device, torch.float32)
     except (ValueError, OSError) as error:
@@ -882,7 +903,9 @@ def main(args: Args) -> dict[str, Any]:
     print(f"{len(train)} training questions ({len(loaded) - len(train)} more are too long), {len(val)} for validation")
     tracker = start_tracking(args, run_dir, config["id"]) if args.track else None
     if args.eval_only:
-        return report(args, reward, test, run_dir, [], tracker)
+        results = report(args, reward, test, run_dir, [], tracker)
+        close_run(args, run_dir, tracker)
+        return results
 
     sampler, _ = load_model(args.model, device, dtype)
     value_head, prefix = make_value_head(policy), decoder_prefix(policy, tokenizer)
@@ -902,14 +925,16 @@ def main(args: Args) -> dict[str, Any]:
     def validate(step: int) -> dict[str, float]:
         start = time.perf_counter()
         sampler.load_state_dict(policy.state_dict())
-        summary, _ = evaluate(args, sampler, tokenizer, reward, val)
+        summary, records = evaluate(args, sampler, tokenizer, reward, val)
+        log_samples(args, tracker, "val/samples", step, records)
         tqdm.write(f"step {step}: validation score {summary['score']:.3f}")
         return {f"val/{name}": value for name, value in summary.items()} | {"time/val": time.perf_counter() - start}
 
     def save() -> None:
         state = {"history": history, "policy": policy.state_dict(), "optimizer": optimizer.state_dict()}
         state |= {"value_head": value_head.state_dict(), "best": best, "kl_coef": kl_coef}
-        write_file(run_dir / "checkpoint.pt", lambda new: torch.save(state, new))
+        if args.save:
+            write_file(run_dir / "checkpoint.pt", lambda new: torch.save(state, new))
 
     if (run_dir / "checkpoint.pt").exists():
         state = torch.load(run_dir / "checkpoint.pt", map_location="cpu", weights_only=True)
@@ -991,12 +1016,14 @@ def main(args: Args) -> dict[str, Any]:
 
     policy.load_state_dict(best or policy.state_dict())
     save_model(run_dir / "model", policy, tokenizer)
-    if args.report:
-        return report(args, reward, test, run_dir, history, tracker)
-    if tracker:
-        tracker.finish()
-    return {}
+    results = report(args, reward, test, run_dir, history, tracker) if args.report else {}
+    close_run(args, run_dir, tracker)
+    return results
+
+
+def cli() -> None:
+    main(parse_args())
 
 
 if __name__ == "__main__":
-    main(parse_args())
+    cli()

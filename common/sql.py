@@ -1,6 +1,7 @@
 """Run untrusted SQL on SQLite, describe a schema, and compare results. See docs/sql.md."""
 
 import atexit
+import hashlib
 import json
 import os
 import pickle
@@ -134,6 +135,12 @@ def result_text(result: Result, max_chars: int) -> str:
     if len(text) > max_chars:
         return f"{text[:max_chars]}\n(cut at {max_chars} characters)"
     return f"{text}\n(cut at {len(result.rows)} rows)" if result.truncated else text
+
+
+def fingerprint(db: str | Path, query: str, timeout: float = 30.0) -> str | None:
+    """A short text that is equal for queries with the same rows in any order, to vote by. None if the query fails."""
+    result = execute(db, query, timeout=timeout)
+    return None if result.error else hashlib.sha256(ascii(sorted(map(ascii, result.rows))).encode()).hexdigest()[:16]
 
 
 def match(

@@ -11,23 +11,44 @@ from pathlib import Path
 from typing import Any
 
 HEADER_LINES = 100  # how far down a table's header may stand
+MAX_BYTES = 2**30  # of a file, unzipped
+MAX_FIELD = 1_000_000  # characters in a cell or a JSON string
+MAX_DEPTH = 100  # of JSON's lists and objects
+csv.field_size_limit(max(MAX_FIELD, csv.field_size_limit()))
 
 
 def read_text(path: Path) -> str:
     try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-            return file.read()
+        with gzip.open(path) if path.suffix.lower() == ".gz" else open(path, "rb") as file:
+            if path.stat().st_size > MAX_BYTES or len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise ValueError(f"{path}: larger than the limit of {MAX_BYTES:,} bytes")
+        return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
         raise ValueError(f"{path}: not UTF-8 text; save it as UTF-8") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{path}: not a whole gzip file: {error}") from None
 
 
+def check_fields(where: str, fields: list) -> None:
+    if any(type(field) is str and len(field) > MAX_FIELD for field in fields):
+        raise ValueError(f"{where}: a field is longer than the limit of {MAX_FIELD:,} characters")
+
+
 def parse_json(where: str, text: str) -> Any:
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
+        value = json.loads(text)
+    except RecursionError:
+        raise ValueError(f"{where}: nested deeper than the limit of {MAX_DEPTH}") from None
+    except ValueError as error:
         raise ValueError(f"{where}: not valid JSON: {error}") from None
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        check_fields(where, level)
+        containers = [each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)]
+        if not containers:
+            return value
+        level = list(itertools.chain(*containers))
+    raise ValueError(f"{where}: nested deeper than the limit of {MAX_DEPTH}")
 
 
 def parse_object(where: str, text: str) -> dict[str, Any]:
@@ -44,6 +65,11 @@ def read_jsonl(path: Path) -> list[tuple[str, dict[str, Any]]]:
     """Each line's object, with the words that tell a user where it is."""
     lines = [(f"{path}, line {number}", line) for number, line in enumerate(read_text(path).split("\n"), 1)]
     return [(where, parse_object(where, line)) for where, line in lines if line.strip()]
+
+
+def as_text(cell: str) -> str:
+    """For writing a table: a spreadsheet would run a cell that begins like a formula."""
+    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def split_rows(lines: list[str], delimiter: str) -> list[list[str]]:
@@ -74,6 +100,7 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool], wanted: str) 
     names = [f"{name} ({number})" if name in header[:number] else name for number, name in enumerate(header)]
     records = []
     for number, row in enumerate(rows, start + 1):
+        check_fields(f"{path}, row {number}", row)
         cells = [cell.strip().lower() for cell in row]
         if any(cells[len(header) :]):
             raise ValueError(f"{path}, row {number}: more cells than the header; quote any that hold {delimiter!r}")

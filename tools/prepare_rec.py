@@ -162,25 +162,24 @@ def make_ids(settings: Settings, vectors: Tensor) -> list[list[str]]:
     return [[f"<{chr(97 + level)}_{code}>" for level, code in enumerate(codes)] for codes in zip(*levels, strict=True)]
 
 
-def as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula."""
-    return "'" + cell if cell.startswith(("=", "+", "-", "@")) else cell
-
-
 def write_folder(folder: Path, items: list[dict], ids: list[list[str]], vectors: Tensor, splits: dict) -> None:
     titles, sids = [" ".join(item["title"].split()) for item in items], ["".join(tokens) for tokens in ids]
     script.write_json(folder / "index" / "data.index.json", dict(enumerate(ids)))
     script.write_json(folder / "index" / "data.item.json", dict(enumerate(items)))
     np.save(folder / "index" / "data.embeddings.npy", vectors.numpy())
-    script.write_lines(folder / "info" / "data.txt", (f"{sids[n]}\t{as_text(titles[n])}\t{n}" for n in range(len(ids))))
+    script.write_lines(
+        folder / "info" / "data.txt", (f"{sids[n]}\t{tables.as_text(titles[n])}\t{n}" for n in range(len(ids)))
+    )
     for name, events in splits.items():
         (folder / name).mkdir(exist_ok=True)
         with open(folder / name / "data.csv", "w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file)
             writer.writerow(HEADER)
             for _, user, history, target in events:
-                shown = [[titles[item][:500] for item in history], as_text(titles[target])]
-                writer.writerow([as_text(user), *shown, history, target, [sids[n] for n in history], sids[target]])
+                shown = [[titles[item][:500] for item in history], tables.as_text(titles[target])]
+                writer.writerow(
+                    [tables.as_text(user), *shown, history, target, [sids[n] for n in history], sids[target]]
+                )
 
 
 def main(settings: Settings) -> None:

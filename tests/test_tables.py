@@ -1,0 +1,40 @@
+"""The limits of common/tables.py, through which every script and tool reads text."""
+
+import gzip
+import json
+
+import pytest
+
+from common import tables
+
+
+def read(path):
+    if path.suffix == ".json":
+        return tables.read_object(path)
+    return tables.read_table(path, lambda names: names == ["a", "b"], "a and b")
+
+
+@pytest.mark.parametrize("name, form", [("t.json", '{"a": ["%s"]}'), ("t.csv", "a,b\n1,%s"), ("t.tsv", "a\tb\n1\t%s")])
+def test_a_field_may_reach_the_limit_and_no_more(tmp_path, name, form):
+    (tmp_path / name).write_text(form % ("x" * tables.MAX_FIELD))
+    assert len(str(read(tmp_path / name))) > tables.MAX_FIELD
+    (tmp_path / name).write_text(form % ("x" * (tables.MAX_FIELD + 1)))
+    with pytest.raises(ValueError, match=f"{name}.*limit.*1,?000,?000"):
+        read(tmp_path / name)
+
+
+@pytest.mark.parametrize("depth", [101, 100_000])
+def test_nesting_past_the_limit_is_refused(depth):
+    assert json.dumps(tables.parse_json("here", "[" * 100 + "1" + "]" * 100)).count("[") == 100
+    with pytest.raises(ValueError, match="here: nested deeper than the limit of 100"):
+        tables.parse_json("here", "[" * depth + "]" * depth)
+
+
+def test_a_large_file_is_refused_also_when_zipped(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_BYTES", 1000)
+    for name, pack in ("t.csv", bytes), ("t.csv.gz", gzip.compress):
+        (tmp_path / name).write_bytes(pack(b"x" * 1000))
+        assert len(tables.read_text(tmp_path / name)) == 1000
+        (tmp_path / name).write_bytes(pack(b"x" * 1001))
+        with pytest.raises(ValueError, match=f"{name}: larger than the limit of 1,000 bytes"):
+            tables.read_text(tmp_path / name)
