@@ -383,6 +383,14 @@ def embed(name: str, texts: list[str], device: torch.device) -> Tensor:
     return torch.nn.functional.normalize(torch.cat(sums))
 
 
+def embed_items(args: Args, catalogue: Catalogue) -> dict[str, Tensor]:
+    texts = {item: f"{title} {catalogue.description[item]}".strip() for item, title in catalogue.title.items()}
+    items = sorted(filter(texts.get, texts), key=lambda item: len(texts[item]))
+    device, _ = choose_hardware(args)
+    embedded = embed(args.embedding_model, [texts[item] for item in items], device) if items else torch.zeros(0)
+    return dict(zip(items, embedded, strict=True))
+
+
 def load_semantic(args: Args, catalogue: Catalogue) -> Reward:
     if args.embeddings:
         with open(args.embeddings, "rb") as file:
@@ -394,11 +402,7 @@ def load_semantic(args: Args, catalogue: Catalogue) -> Reward:
             raise ValueError(f"--embeddings {args.embeddings} must be finite, with a row for each item")
         vectors = {str(item): row for item, row in enumerate(torch.nn.functional.normalize(table)) if row.any()}
     else:
-        texts = {item: f"{title} {catalogue.description[item]}".strip() for item, title in catalogue.title.items()}
-        items = sorted(filter(texts.get, texts), key=lambda item: len(texts[item]))
-        device, _ = choose_hardware(args)
-        embedded = embed(args.embedding_model, [texts[item] for item in items], device) if items else torch.zeros(0)
-        vectors = dict(zip(items, embedded, strict=True))
+        vectors = embed_items(args, catalogue)
     if vectors.keys().isdisjoint(catalogue.number):
         raise ValueError("the semantic reward needs titles in index/NAME.item.json, or --embeddings by item number")
 
