@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/python grpo_multiturn_sql.py --no-eval-base
 
 test: .venv/installed
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

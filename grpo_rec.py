@@ -108,9 +108,9 @@ class Args:
     """where HR and NDCG are cut off; the score is always NDCG@10"""
     val_size: int = 5000
     """rows to validate on, at most (0: no validation)"""
-    eval_every: int = 100
+    eval_every: int = 20
     """RL steps between validations (0: only at the end)"""
-    sft_eval_every: int = 250
+    sft_eval_every: int = 50
     """the same in the warm start"""
     save_every: int = 100
     """RL steps between checkpoints (0: only at the end)"""
@@ -132,7 +132,7 @@ class Args:
     sasrec: str | None = None
     """a folder from tools/train_sasrec.py, for the sasrec reward"""
 
-    sft_steps: int = 1000
+    sft_steps: int = 200
     """supervised steps before RL"""
     sft_batch_size: int = 128
     """rows in a supervised step"""
@@ -140,7 +140,7 @@ class Args:
     """the warm start's peak learning rate, which then falls to 0"""
     sft_weight_decay: float = 0.1
     """of AdamW, in the warm start alone"""
-    total_steps: int = 300
+    total_steps: int = 80
     """RL steps, each one rollout and its updates"""
     histories_per_step: int = 128
     """groups in a rollout"""

@@ -1,7 +1,7 @@
 """A --reward-file for grpo_rec.py: prefer items that read like the history's last one, and that sold well of late.
 
-    python -m benchmark.rec_reward embeddings.npy --data path/to/Amazon    # embeds the items, which must be numbered
-    REC_DATA=path/to/Amazon EMBEDDINGS=embeddings.npy python grpo_rec.py --reward-file benchmark/rec_reward.py ...
+python -m benchmark.rec_reward embeddings.npy --data path/to/Amazon    # embeds the items, which must be numbered
+REC_DATA=path/to/Amazon EMBEDDINGS=embeddings.npy python grpo_rec.py --reward-file benchmark/rec_reward.py ...
 """
 
 import os
