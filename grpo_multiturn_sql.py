@@ -607,7 +607,7 @@ def action_logprobs(args: Args, model: Any, episodes: list[Episode], temperature
         *chunks, last = zip(hidden.split(size), targets.split(size), strict=True)
         return torch.cat([*(checkpoint(pick, *chunk, use_reentrant=False) for chunk in chunks), pick(*last)])
 
-    logprobs = model.unsharded(forward) if isinstance(model, fsdp.FSDPModule) else forward()
+    logprobs = model.unsharded(forward) if hasattr(model, "unsharded") else forward()  # see `shard`
     mask = pad([[1.0] * len(row) for row in rows], model.device)
     return logprobs[pad(rows, model.device)] * mask, mask
 

@@ -35,6 +35,7 @@ def base(tiny_models, tmp_path_factory):
         device="cpu",
         precision="fp32",
         eval_base=False,
+        eval_every=1,
         sft_steps=1,
         sft_batch_size=2,
         total_steps=2,
@@ -105,7 +106,7 @@ def test_each_question_is_scored_once_and_one_process_writes(runs):
     first, second = (seen(runs["plain 2"], 2, rank) for rank in (0, 1))
     questions = [question for question, _ in QUESTIONS]
     together = [a + b for a, b in zip(first["evaluated"], second["evaluated"], strict=True)]
-    assert together == [questions[2:3]] * 2 + [questions[3:]] * 2 and first["evaluated"][0] == []
+    assert together == [questions[2:3]] * 3 + [questions[3:]] * 2 and first["evaluated"][0] == []
     assert read_lines(runs["plain 2"], "predictions.jsonl") == read_lines(runs["plain 1"], "predictions.jsonl")
     assert {"checkpoint.pt", "model", "results.json"} <= set(first["written"]) and not second["written"]
 

@@ -44,7 +44,7 @@ def test_rows_as_people_save_them(tmp_path, name, content):
         ("train/other.csv", CLEAN.encode(), "choose with --category"),
         ("index/shop.index.json", b'{"0": "<a_1>"}', "item 0 needs a list"),
         ("index/shop.index.json", b'{"0": ["<a_1>"], "1": ["<a_1>"]}', "two different IDs"),
-        ("index/shop.index.json", b"[" * 100_000, "not valid JSON"),
+        ("index/shop.index.json", b"[" * 100_000, "nested deeper"),
         ("index/shop.item.json", b"[]", "not a JSON object"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

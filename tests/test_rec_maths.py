@@ -58,7 +58,7 @@ def gradient(model):
 @pytest.mark.parametrize("temperature, seed", [(1.0, None), (0.7, None), (0.7, 5)])
 def test_search_and_trainer_give_the_plain_log_probabilities(setup, temperature, seed):
     model, trie, prompts = setup
-    candidates, searched = script.rollout(ARGS, model, trie, prompts, 3, temperature, seed)
+    candidates, searched = script.rollout(ARGS, model, trie, prompts, 12, temperature, seed)
     packed = script.action_logprobs(ARGS, model, trie, prompts, candidates, temperature)
     pairs = [(prompt, number) for prompt, group in zip(prompts, candidates.tolist(), strict=True) for number in group]
     plain = torch.stack([plain_logprobs(model, trie, *pair, temperature) for pair in pairs])

@@ -39,7 +39,7 @@ def test_learns_from_reward_alone_and_not_with_the_sign_flipped(args, monkeypatc
 
 
 def test_a_whole_run_writes_its_folder_and_scores_the_same_afresh(args, tmp_path):
-    args = replace(args, sft_steps=80, sft_learning_rate=0.01, total_steps=2, ks=[1, 3, 5, 10, 20])
+    args = replace(args, width=64, sft_steps=150, sft_learning_rate=0.003, total_steps=2, ks=[1, 3, 5, 10, 20])
     results = script.main(args)
     assert results == json.loads((Path(args.run_dir) / "results.json").read_text())
     assert list(results["scores"]) == ["popularity", "markov", "sft", "rl"] and results["n"] == 12

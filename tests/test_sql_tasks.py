@@ -53,7 +53,7 @@ def test_quotes_in_an_unquoted_tsv_are_kept(db):
         ("a.json", b"[]", "no questions"),
         ("a.json", b"{}", "JSON list"),
         ("a.json", b"[1]", "item 1"),
-        ("a.json", b"[" * 100_000, "not valid JSON"),
+        ("a.json", b"[" * 100_000, "nested deeper"),
         ("a.jsonl", b"\n{", "line 2"),
         ("a.jsonl", b'{"query": "SELECT 1", "db_id": "pets"}', "line 1: `question`"),
         ("a.jsonl", b'{"question": "q", "sql": {}, "db_id": "pets"}', "gold query"),

@@ -64,7 +64,8 @@ def ask(run: str | Path, db: str | Path, question: str) -> Reply:
         (grpo_multiturn_sql.Args(), converse) if "max_turns" in saved else (ppo_text2sql.Args(), translate)
     )
     known = {name: value for name, value in saved.items() if hasattr(defaults, name)}  # a copy may have more flags
-    args: Any = replace(defaults, **known | {"model": str(Path(run, "model")), "device": None})  # type: ignore[type-var]
+    known |= {"model": str(Path(run, "model")), "device": None}
+    args = replace(defaults, **known)
     turns, query = answer(args, sql_tasks.Task(question.strip(), Path(db), gold=""))
     result = sql.execute(db, query, timeout=args.sql_timeout) if query else sql.Result(error="the model gave no answer")
     return Reply(turns, query, result)

@@ -79,7 +79,8 @@ def as_words(value: Any) -> str:
 def write_table(path: Path, rows: list[Record]) -> None:
     with open(path, "w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:
         writer = csv.writer(file)
-        for cells in columns(rows), *([row.get(name) for name in columns(rows)] for row in rows):
+        lines: list[list] = [columns(rows), *([row.get(name) for name in columns(rows)] for row in rows)]
+        for cells in lines:
             writer.writerow(tables.as_text(cell) if isinstance(cell, str) else cell for cell in cells)
 
 
