@@ -22,7 +22,7 @@ INDEX = {str(n): [f"<a_{n}>"] for n in range(5)}
     "name, content",
     [
         ("a.csv", CLEAN.encode()),
-        ("a.CSV.GZ", gzip.compress(CLEAN.encode())),
+        ("a.CSV.GZ", gzip.compress(CLEAN.encode(), mtime=0)),
         ("a.csv", CLEAN.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
         ("a.csv", b"My shop\n Item_ID ;HISTORY_ITEM_ID\n2;['0', '1']\n4;[3]\n"),
     ],
@@ -40,7 +40,7 @@ def test_rows_as_people_save_them(tmp_path, name, content):
         ("train/shop.csv", b"history_item_id,item_id,item_sid\n[0],1,<a_7>\n", "row 2: item_sid"),
         ("train/shop.csv", b"history_item_id,item_id\n", "no rows"),
         ("train/shop.csv", b"history_item_id,item_id\n[0],1\n", "too few histories"),
-        ("test/shop.csv.gz", gzip.compress(CLEAN.encode())[:-9], "not a whole gzip file"),
+        ("test/shop.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], "not a whole gzip file"),
         ("train/other.csv", CLEAN.encode(), "choose with --category"),
         ("index/shop.index.json", b'{"0": "<a_1>"}', "item 0 needs a list"),
         ("index/shop.index.json", b'{"0": ["<a_1>"], "1": ["<a_1>"]}', "two different IDs"),
