@@ -426,7 +426,20 @@ def encode(model: Any, completions: list[Completion]) -> tuple[Tensor, Tensor]:
     sources: dict[tuple[int, ...], int] = {}
     rows = [sources.setdefault(tuple(completion.source), len(sources)) for completion in completions]
     ids, mask = pad(list(sources), model.device), pad([[1] * len(source) for source in sources], model.device)
-    return model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state[rows], mask[rows]
+    distinct = model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
+    states = distinct[rows]
+    states.repeats = distinct, torch.tensor(rows, device=model.device)
+    return states, mask[rows]
+
+
+class SharingLinear(torch.nn.Linear):
+    """Given `encode`'s states, it makes the cross-attention keys or values of each distinct source once."""
+
+    def forward(self, states: Any) -> Tensor:
+        if not hasattr(states, "repeats"):
+            return super().forward(states)
+        distinct, rows = states.repeats
+        return super().forward(distinct).index_select(0, rows)
 
 
 def decode(model: Any, states: Tensor, mask: Tensor, ids: Tensor, **options: Any) -> Any:
@@ -558,7 +571,9 @@ def action_logprobs(
     _, dtype = choose_hardware(args)
     with torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
         output = decode(model, *encode(model, completions), ids[:, :-1], use_cache=False)
-    logits = output.logits.flatten(0, 1).float() / temperature  # with padding: cutting it out would copy them all
+    logits = output.logits.flatten(0, 1).float()  # with padding: cutting it out would copy them all
+    if temperature != 1:
+        logits = logits / temperature
     losses = torch.nn.functional.cross_entropy(logits, ids[:, 1:].flatten(), reduction="none").view(len(ids), -1)
     first = len(prefix) - 1
     return -losses[:, first:] * mask, output.decoder_hidden_states[-1][:, first:], mask
@@ -785,6 +800,9 @@ def load_tokenizer(source: str | Path) -> Any:
 
 def load_model(source: str | Path, device: torch.device, dtype: torch.dtype) -> Any:
     model: Any = transformers.AutoModelForSeq2SeqLM.from_pretrained(source, dtype=dtype)
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            module.__class__ = SharingLinear
     return model.to(device).eval()  # dropout stays off in training too, or the ratio would be noise
 
 

@@ -8,7 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
 
+import ppo_detox
 import ppo_text2sql as script
 from ppo_text2sql import Args, Completion
 
@@ -82,6 +85,29 @@ def test_the_encoder_runs_once_for_each_input(kit):
     completions = play(kit)
     update(kit, replace(ARGS, num_minibatches=3), completions, torch.rand(6), torch.optim.SGD(weights(kit), lr=0))
     assert rows == [3, 1, 1, 1]
+
+
+@pytest.mark.parametrize("module", [script, ppo_detox])
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_a_loaded_model_shares_keys_and_values_and_gives_the_plain_models_gradients(tiny_seq2seq, module, kind):
+    loaded = module.load_model(tiny_seq2seq[kind], torch.device("cpu"), torch.float32)
+    ours = loaded[0] if module is script else loaded
+    usual = transformers.AutoModelForSeq2SeqLM.from_config(ours.config, dtype=torch.float32).eval()
+    usual.load_state_dict(ours.state_dict())
+    sources = [[5, 6, 7, 8], [9, 10], [5, 6, 7, 8], [5, 6, 7, 8], [9, 10]]
+    completions = [Completion(source, [20 + row, 30]) for row, source in enumerate(sources)]
+
+    logprobs, flops = [], []
+    for model in ours, usual:
+        with FlopCounterMode(display=False) as counter:
+            logprobs.append(module.action_logprobs(ARGS, model, [0], completions, 1.0)[0])
+        flops.append(counter.get_total_flops())
+        logprobs[-1].sum().backward()
+    torch.testing.assert_close(*logprobs, atol=1e-4, rtol=1e-4)
+    for mine, theirs in zip(ours.parameters(), usual.parameters(), strict=True):
+        torch.testing.assert_close(mine.grad, theirs.grad, atol=1e-3, rtol=1e-3)
+    repeated_tokens, projections = 3 * 4, 2 * 2  # three padded rows; keys and values in two layers
+    assert flops[1] - flops[0] == repeated_tokens * projections * 2 * 32 * 32
 
 
 def test_every_end_token_stops_and_is_an_action_and_the_rest_are_cut(kit):
