@@ -21,7 +21,7 @@ def read_grid(folder: Path) -> Scores:
     """The validation scores of the shared warm start, and of each run's last step."""
     rows = {}
     for record in json.loads((folder / "grid.json").read_text(encoding="utf-8")):
-        run = read_run(Path(record["run_dir"]))
+        run = read_run(folder / Path(record["run_dir"]).name)
         validated = [row for row in run.metrics if "val/score" in row]
         rows["warm start"] = validated[0]
         rows["J + BLEU" if run.args["bleu_weight"] else "J"] = validated[-1]
