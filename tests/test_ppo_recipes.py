@@ -83,7 +83,7 @@ def test_the_bars_show_the_warm_start_and_each_run_s_last_validation(tmp_path):
         ]
         ppo_detox.write_json(run / "config.json", config)
         ppo_detox.write_lines(run / "metrics.jsonl", map(json.dumps, rows))
-        records.append({"run_dir": str(run)})
+        records.append({"run_dir": f"runs/t5-small/{weight}"})  # relative to where the grid ran
     ppo_detox.write_json(grid / "grid.json", records)
 
     detox_bars.main([grid], tmp_path / "bars.png", tmp_path / "bars.json")
