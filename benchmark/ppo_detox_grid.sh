@@ -8,7 +8,7 @@ shared=("${judged[@]}" --no-report --micro-batch-tokens 768)
 
 case "${1:-}" in
     bart-base)
-        start=runs/paradetox
+        start=runs/paradetox-start
         learning_rate=2e-5
         ;;
     t5-small)

@@ -42,11 +42,12 @@ def checked(script, command):
 
 
 def test_the_detox_recipe_fits_the_judges_that_it_uses(commands):
-    *fits, training = commands("ppo_detox.sh", "--no-report")
+    *fits, warm_start, training = commands("ppo_detox.sh", "--no-report")
     fitted = {str(tyro.cli(fit_judge.Settings, args=command[2:]).output) for command in fits}
     args = checked(ppo_detox, training)
     assert fitted == {args.sta_model, args.fl_model, args.audit_model} and len(fitted) == 3
-    assert not args.report
+    start = checked(ppo_detox, warm_start)
+    assert (args.model, args.report, start.report) == (f"{start.run_dir}/sft", False, False)
 
 
 def test_the_published_detox_recipe_has_the_published_settings(commands):
