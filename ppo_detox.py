@@ -562,21 +562,40 @@ def pad(rows: Sequence[Sequence[float]], device: torch.device) -> Tensor:
     return torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(device)
 
 
+class PickLogprobs(torch.autograd.Function):
+    """`-cross_entropy(logits / temperature, targets)`, but in the logits' own memory, which spares five copies."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        logits.sub_(logits.amax(dim=1, keepdim=True)).div_(temperature)
+        chosen = logits.gather(1, targets[:, None])
+        totals = logits.exp_().sum(dim=1, keepdim=True)
+        ctx.save_for_backward(logits, totals, targets[:, None])
+        ctx.temperature = temperature
+        return (chosen - totals.log())[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        exponentials, totals, targets = ctx.saved_tensors
+        gradient = gradient[:, None] / ctx.temperature  # times (1 at the target, less the probabilities)
+        return exponentials.mul_(-gradient / totals).scatter_add_(1, targets, gradient), None, None
+
+
 def action_logprobs(
     args: Args, model: Any, prefix: list[int], completions: list[Completion], temperature: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The actions' log-probabilities, the decoder's states before them, and a mask: [completions, tokens, ...]."""
     ids = pad([prefix + completion.actions for completion in completions], model.device)
     mask = pad([[1.0] * len(completion.actions) for completion in completions], model.device)
+    first, real = len(prefix) - 1, mask.bool()
     _, dtype = choose_hardware(args)
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+    with (
+        torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16),
+        model.lm_head.register_forward_pre_hook(lambda _, given: given[0][:, first:][real]),  # no logits for padding
+    ):
         output = decode(model, *encode(model, completions), ids[:, :-1], use_cache=False)
-    logits = output.logits.flatten(0, 1).float()  # with padding: cutting it out would copy them all
-    if temperature != 1:
-        logits = logits / temperature
-    losses = torch.nn.functional.cross_entropy(logits, ids[:, 1:].flatten(), reduction="none").view(len(ids), -1)
-    first = len(prefix) - 1
-    return -losses[:, first:] * mask, output.decoder_hidden_states[-1][:, first:], mask
+    logprobs = PickLogprobs.apply(output.logits.float(), ids[:, len(prefix) :][real], temperature)
+    return mask.masked_scatter(real, logprobs), output.decoder_hidden_states[-1][:, first:], mask
 
 
 def optimizer_step(args: Args, optimizer: torch.optim.Optimizer) -> float:

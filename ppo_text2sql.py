@@ -528,21 +528,40 @@ def pad(rows: Sequence[Sequence[float]], device: torch.device) -> Tensor:
     return torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(device)
 
 
+class PickLogprobs(torch.autograd.Function):
+    """`-cross_entropy(logits / temperature, targets)`, but in the logits' own memory, which spares five copies."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        logits.sub_(logits.amax(dim=1, keepdim=True)).div_(temperature)
+        chosen = logits.gather(1, targets[:, None])
+        totals = logits.exp_().sum(dim=1, keepdim=True)
+        ctx.save_for_backward(logits, totals, targets[:, None])
+        ctx.temperature = temperature
+        return (chosen - totals.log())[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        exponentials, totals, targets = ctx.saved_tensors
+        gradient = gradient[:, None] / ctx.temperature  # times (1 at the target, less the probabilities)
+        return exponentials.mul_(-gradient / totals).scatter_add_(1, targets, gradient), None, None
+
+
 def action_logprobs(
     args: Args, model: Any, prefix: list[int], completions: list[Completion], temperature: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The actions' log-probabilities, the decoder's states before them, and a mask: [completions, tokens, ...]."""
     ids = pad([prefix + completion.actions for completion in completions], model.device)
     mask = pad([[1.0] * len(completion.actions) for completion in completions], model.device)
+    first, real = len(prefix) - 1, mask.bool()
     _, dtype = choose_hardware(args)
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+    with (
+        torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16),
+        model.lm_head.register_forward_pre_hook(lambda _, given: given[0][:, first:][real]),  # no logits for padding
+    ):
         output = decode(model, *encode(model, completions), ids[:, :-1], use_cache=False)
-    logits = output.logits.flatten(0, 1).float()  # with padding: cutting it out would copy them all
-    if temperature != 1:
-        logits = logits / temperature
-    losses = torch.nn.functional.cross_entropy(logits, ids[:, 1:].flatten(), reduction="none").view(len(ids), -1)
-    first = len(prefix) - 1
-    return -losses[:, first:] * mask, output.decoder_hidden_states[-1][:, first:], mask
+    logprobs = PickLogprobs.apply(output.logits.float(), ids[:, len(prefix) :][real], temperature)
+    return mask.masked_scatter(real, logprobs), output.decoder_hidden_states[-1][:, first:], mask
 
 
 def optimizer_step(args: Args, optimizer: torch.optim.Optimizer) -> float:
@@ -693,7 +712,7 @@ def report(args: Args, reward: Reward, tasks: list[Task], run_dir: Path, history
         if not file.exists():  # so each set of weights meets the reported split once, also when a run is extended
             print(f"scoring {stage} on {len(tasks)} held-out questions")
             start = time.perf_counter()
-            model, tokenizer = load_model(source, *choose_hardware(args))
+            model, tokenizer = load_sampler(source, *choose_hardware(args))
             summary, records = evaluate(args, model, tokenizer, reward, tasks, args.eval_samples)
             write_json(file, {"summary": summary, "records": records, "seconds": time.perf_counter() - start})
         scored[stage] = read_json(file)
@@ -774,6 +793,15 @@ def load_model(source: str | Path, device: torch.device, dtype: torch.dtype) -> 
         if isinstance(getattr(module, "act", None), transformers.activations.NewGELUActivation):
             module.act = torch.nn.GELU("tanh")  # Flan-T5's own function, in one pass rather than eight
     return model.to(device).eval(), tokenizer  # dropout stays off in training too, or the ratio would be noise
+
+
+def load_sampler(source: str | Path, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
+    """A model that is not trained. A CPU multiplies a few rows in fp32 faster when the weights are stored by column."""
+    model, tokenizer = load_model(source, device, dtype)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear) and (device.type, dtype) == ("cpu", torch.float32):
+            module.weight.data = module.weight.data.T.contiguous().T
+    return model, tokenizer
 
 
 def check_model(args: Args) -> None:
@@ -931,7 +959,7 @@ def main(args: Args) -> dict[str, Any]:
         close_run(args, run_dir, tracker)
         return results
 
-    sampler, _ = load_model(args.model, device, dtype)
+    sampler, _ = load_sampler(args.model, device, dtype)
     value_head, prefix = make_value_head(policy), decoder_prefix(policy, tokenizer)
     groups = [{"params": policy.parameters()}, {"params": value_head.parameters()}]
     optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)

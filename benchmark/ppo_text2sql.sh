@@ -9,7 +9,7 @@ start="${START_DIR:-runs/spider-t5-start}"
 shared=(--data "$spider" --val-size 400 --max-input-tokens 512 --sql-timeout 5)
 
 test -f "$start/checkpoint.pt" || "$python" ppo_text2sql.py "${shared[@]}" --run-dir "$start" --no-report \
-    --sft-steps 420 --sft-batch-size 12 --sft-learning-rate 7e-4 --sft-eval-every 105 --micro-batch-tokens 700 \
+    --sft-steps 720 --sft-batch-size 16 --sft-learning-rate 8e-4 --sft-eval-every 120 --micro-batch-tokens 1200 \
     --total-steps 0
 
 "$python" ppo_text2sql.py "${shared[@]}" --run-dir "${RUN_DIR:-runs/spider-t5}" --model "$start/sft" --sft-steps 0 \

@@ -70,6 +70,40 @@ def test_sampler_trainer_and_plain_forward_agree(kit, changes):
     assert script.measure_kl(args, kit.model, kit.prefix, completions).abs().max() < 1e-4
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_picked_logprobs_and_their_gradient_are_those_of_cross_entropy(seed):
+    torch.manual_seed(seed)
+    temperature, scale = [0.3, 1.0, 1.7][seed % 3], [1, 1000][seed % 2]  # the larger would overflow a bare exp
+    logits = (scale * torch.randn(7, 11)).requires_grad_()
+    targets, upstream = torch.randint(11, (7,)), torch.randn(7)
+    found = script.PickLogprobs.apply(logits.clone(), targets, temperature)
+    expected = -torch.nn.functional.cross_entropy(logits / temperature, targets, reduction="none")
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*(torch.autograd.grad(each, logits, upstream) for each in (found, expected)))
+
+
+def test_logits_are_made_for_actions_alone(kit):
+    rows = []
+    kit.model.lm_head.register_forward_hook(lambda *given: rows.append(given[-1].shape[:-1].numel()))
+    completions = [Completion([5, 6], [7]), Completion([5, 6], [7, 8, 9, 10])]
+    logprobs, _, _ = script.action_logprobs(ARGS, kit.model, kit.prefix, completions, 1.0)
+    assert rows == [5] and logprobs[0, 1:].tolist() == [0, 0, 0]
+    assert len(plain(kit, completions[1])[0]) == 4  # the model is left as it was
+
+
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_the_sampler_keeps_its_layout_and_follows_the_policy(tiny_seq2seq, kind):
+    given = tiny_seq2seq[kind], torch.device("cpu"), torch.float32
+    (policy, _), (sampler, _) = script.load_model(*given), script.load_sampler(*given)
+    with torch.no_grad():
+        for weight in policy.parameters():
+            weight.mul_(0.9)
+    sampler.load_state_dict(policy.state_dict())
+    inputs = {"input_ids": torch.tensor([[5, 6, 7]]), "decoder_input_ids": torch.tensor([[0, 8]])}
+    torch.testing.assert_close(sampler(**inputs).logits, policy(**inputs).logits, atol=1e-4, rtol=1e-4)
+    assert sampler.lm_head.weight.T.is_contiguous() and policy.lm_head.weight.is_contiguous()
+
+
 def test_the_kl_is_against_the_reference(kit):
     completions = play(kit)
     with torch.no_grad():
