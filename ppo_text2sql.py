@@ -54,6 +54,7 @@ from common.sql_tasks import Task
 FORMAT_VERSION = 1  # of the run folder
 PRINTED = ("score", "guarded", "pass@", "reward")  # the columns of the closing table
 TEMPLATES = {
+    "words": "Write SQL. Tables: {words}. Question: {question}",
     "names": "Write SQL. Tables: {tables}. Question: {question}",
     "schema": "Write SQL. Schema: {schema} Question: {question}",
     "juierror": "convert question and table into SQL query. tables: {tables}. question: {question}",
@@ -83,7 +84,7 @@ class Args:
     train_size: int = 0
     """training questions to draw (0: all)"""
     template: str = "names"
-    """the prompt: names, schema, juierror, or your own text with {question} and one of {tables} and {schema}"""
+    """the prompt: words, names, schema, juierror, or your text with {question} and {words}, {tables} or {schema}"""
 
     model: str = "google/flan-t5-small"
     """a T5 or BART model's Hub name or folder"""
@@ -215,29 +216,34 @@ def check_args(args: Args) -> None:
         )
     if args.kl_coef and not args.kl_coef_min <= args.kl_coef <= args.kl_coef_max:
         raise ValueError("--kl-coef must be 0, or lie between --kl-coef-min and --kl-coef-max")
-    fields = set(re.findall(r"\{(\w+)\}", TEMPLATES.get(args.template, args.template)))
-    if fields not in ({"question", "tables"}, {"question", "schema"}):
-        raise ValueError(
-            f"--template must be {', '.join(TEMPLATES)}, or hold {{question}} and {{tables}} or {{schema}}"
-        )
 
 
 # ---------------------------------------------------------------------------------------------------- Data and prompt
 
 
+def schema_style(args: Args) -> str:
+    """The template's field for the schema, which is also its style in `sql.schema_text`."""
+    fields = set(re.findall(r"\{(\w+)\}", TEMPLATES.get(args.template, args.template)))
+    for style in "words", "tables", "schema":
+        if fields == {"question", style}:
+            return style
+    own = "{question} and one of {words}, {tables} and {schema}"
+    raise ValueError(f"--template must be {', '.join(TEMPLATES)}, or hold {own}")
+
+
 def load_data(args: Args) -> list[list[Task]]:
     """The training, validation and reported questions."""
+    style = schema_style(args)
     train, val, test = sql_tasks.load_splits(args)
     if 0 < args.train_size < len(train):
         train = random.Random(args.data_seed).sample(train, args.train_size)
-    names_only = "{tables}" in TEMPLATES.get(args.template, args.template)
-    return sql_tasks.add_schemas([train, val, test], args.tables, args.schema_values, args.schema_notes, names_only)
+    return sql_tasks.add_schemas([train, val, test], args.tables, args.schema_values, args.schema_notes, style)
 
 
 def make_prompt(args: Args, task: Task) -> str:
     question = f"{task.question} Hint: {task.evidence}" if task.evidence else task.question
-    fields = {"{question}": question, "{tables}": task.schema, "{schema}": task.schema}
-    return re.sub(r"\{\w+\}", lambda found: fields[found[0]], TEMPLATES.get(args.template, args.template))
+    template = TEMPLATES.get(args.template, args.template)
+    return re.sub(r"\{\w+\}", lambda found: question if found[0] == "{question}" else task.schema, template)
 
 
 def encode_prompt(args: Args, tokenizer: Any, task: Task) -> list[int]:
@@ -920,6 +926,8 @@ def teach(args: Args, tokenizer: Any, tasks: list[Task]) -> dict[Task, Completio
     golds = {}
     for task in tqdm(tasks, "warm-start targets", delay=5):
         gold = sql_rewrite.tidy(task.db, task.gold, sql.columns(task.db))
+        if schema_style(args) == "words":  # T5 has one token for "select", and three for "SELECT"
+            gold = sql.lower(gold)
         ids = tokenizer.encode(gold, add_special_tokens=False)
         if tokenizer.decode(ids, skip_special_tokens=True) == gold and len(ids) < args.max_new_tokens:
             golds[task] = Completion(encode_prompt(args, tokenizer, task), [*ids, tokenizer.eos_token_id])

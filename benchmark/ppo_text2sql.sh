@@ -6,12 +6,12 @@ set -euo pipefail
 spider="${CLEANTUNE_DATA:?set it to the folder that holds spider/}/spider"
 python="${PYTHON:-.venv/bin/python}"
 start="${START_DIR:-runs/spider-t5-start}"
-shared=(--data "$spider" --val-size 400 --max-input-tokens 512 --sql-timeout 5)
+shared=(--data "$spider" --template words --val-size 400 --max-input-tokens 512 --sql-timeout 5)
 
 test -f "$start/checkpoint.pt" || "$python" ppo_text2sql.py "${shared[@]}" --run-dir "$start" --no-report \
-    --sft-steps 720 --sft-batch-size 16 --sft-learning-rate 8e-4 --sft-eval-every 120 --micro-batch-tokens 1200 \
+    --sft-steps 720 --sft-batch-size 16 --sft-learning-rate 8e-4 --sft-eval-every 120 --micro-batch-tokens 900 \
     --total-steps 0
 
 "$python" ppo_text2sql.py "${shared[@]}" --run-dir "${RUN_DIR:-runs/spider-t5}" --model "$start/sft" --sft-steps 0 \
-    --total-steps 40 --eval-every 20 --questions-per-step 16 --update-epochs 1 --num-minibatches 1 \
-    --temperature 0.8 --learning-rate 1e-4 --decay-steps 60 --kl-target 3 --micro-batch-tokens 1200 "$@"
+    --total-steps 64 --decay-steps 64 --eval-every 16 --questions-per-step 32 --group-size 6 --update-epochs 1 \
+    --temperature 0.8 --learning-rate 1e-4 --gae-lambda 1 --kl-target 3 --micro-batch-tokens 2400 "$@"

@@ -218,10 +218,15 @@ def columns(db: str | Path) -> dict[str, list[str]]:
     return found
 
 
-def schema_text(db: str | Path, tables: Sequence[str] = (), values: int = 0, names_only: bool = False) -> str:
+def lower(text: str) -> str:
+    """Lower the letters whose case SQLite ignores: A to Z, outside quotes."""
+    return re.sub(f"({QUOTED})|[A-Z]", lambda found: found[1] or found[0].lower(), text)
+
+
+def schema_text(db: str | Path, tables: Sequence[str] = (), values: int = 0, style: str = "schema") -> str:
     """A line for each table (or each of `tables`): its columns, types, keys, and up to `values` values a column.
 
-    With `names_only` it is one line: `t(a,b), u(c)`.
+    Two other styles give the names alone, on one line: "tables" is `T(a,B), u(c)`, and "words" is `t: a b | u: c`.
     """
 
     def show(name: str) -> str:
@@ -231,8 +236,11 @@ def schema_text(db: str | Path, tables: Sequence[str] = (), values: int = 0, nam
     for table, names in columns(db).items():
         if tables and table.lower() not in map(str.lower, tables):
             continue
-        if names_only:
+        if style == "tables":
             lines.append(f"{show(table)}({','.join(map(show, names))})")
+            continue
+        if style == "words":
+            lines.append(lower(f"{show(table)}: {' '.join(map(show, names))}"))
             continue
         parents = {}
         for _, _, parent, source, target, *_ in _read(db, f"PRAGMA foreign_key_list({quote(table)})"):
@@ -252,4 +260,4 @@ def schema_text(db: str | Path, tables: Sequence[str] = (), values: int = 0, nam
                 part += f" {[value for (value,) in rows]}" if rows else ""
             parts.append(part)
         lines.append(f"{show(table)}({', '.join(parts)})")
-    return (", " if names_only else "\n").join(lines)
+    return {"schema": "\n", "tables": ", ", "words": " | "}[style].join(lines)

@@ -194,7 +194,7 @@ def check_gold(tasks: list[Task], timeout: float = 30.0, keep_empty: bool = Fals
 
 
 def add_schemas(
-    splits: Sequence[list[Task]], tables: list[str], values: int, notes: str | None, names_only: bool = False
+    splits: Sequence[list[Task]], tables: list[str], values: int, notes: str | None, style: str = "schema"
 ) -> list[list[Task]]:
     """The same tasks with `schema` set: `sql.schema_text`, followed by the text of the file `notes`."""
     databases = sorted({task.db for tasks in splits for task in tasks})
@@ -202,7 +202,7 @@ def add_schemas(
     if unknown := [table for table in tables if table.lower() not in known]:
         raise ValueError(f"--tables: no database has a table {unknown[0]!r}")
     ending = read_text(Path(notes)) if notes else ""
-    texts = {db: f"{sql.schema_text(db, tables, values, names_only)}\n{ending}".strip() for db in databases}
+    texts = {db: f"{sql.schema_text(db, tables, values, style)}\n{ending}".strip() for db in databases}
     return [[replace(task, schema=texts[task.db]) for task in tasks] for tasks in splits]
 
 

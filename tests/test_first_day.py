@@ -133,6 +133,16 @@ def test_ask_shows_what_evaluation_saw(name, small, capsys):
         ask.ask("run", "pets.sqlite", "Why? " * 5000)
 
 
+@pytest.mark.parametrize(("template", "shown"), [("words", "owner: id name"), ("names", "owner(id,name")])
+def test_ask_shows_the_schema_as_the_run_s_template_does(template, shown, tiny_seq2seq, db, monkeypatch):
+    def echo(args, model, value_head, tokenizer, completions, rng):
+        return [tokenizer.decode(completions[0].source)]
+
+    monkeypatch.setattr(ask.ppo_text2sql, "rollout", echo)
+    args = ask.ppo_text2sql.Args(model=tiny_seq2seq["t5"], template=template)
+    assert shown in ask.translate(args, Task("Q", db, ""))[1]
+
+
 def test_the_walkthrough_s_edits_apply_and_run(small, tmp_path, monkeypatch):
     source, manual = (ROOT / "grpo_multiturn_sql.py").read_text(), (ROOT / "docs" / "modify.md").read_text()
     for diff in re.findall(r"```diff\n(.*?)```", manual, re.DOTALL):

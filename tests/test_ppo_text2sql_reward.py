@@ -92,6 +92,18 @@ def test_templates(db):
     )
     assert prompt("{question} | {tables}", evidence="No.") == f"Is {{tables}} a pet? Hint: No. | {tables}"
     assert "owner_id int references owner.id" in prompt("schema")
+    assert prompt("{words} {question}") == "owner: id name city | pet: id name age owner_id Is {tables} a pet?"
+
+
+@pytest.mark.parametrize(
+    ("template", "taught"),
+    [("words", "select name from pet where name = 'Rex'"), ("names", "SELECT name FROM pet WHERE name = 'Rex'")],
+)
+def test_only_the_words_template_teaches_lower_case(tiny_seq2seq, db, template, taught):
+    tokenizer, _ = script.load_tokenizer(tiny_seq2seq["t5"])
+    task = Task("?", db, "SELECT name FROM pet WHERE name = 'Rex'")
+    gold = script.teach(Args(template=template), tokenizer, [task])[task]
+    assert tokenizer.decode(gold.actions, skip_special_tokens=True) == taught
 
 
 def test_train_size_follows_the_data_seed_alone():

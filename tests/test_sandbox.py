@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import sqlite3
 import subprocess
 import sys
@@ -229,6 +230,21 @@ def test_schema_text(db):
     assert sql.schema_text(db, ["OWNER"], values=2) == (
         "owner(id integer primary key [1, 2], name text ['Farm', 'Shelter'], city varchar ['Oslo', 'Lima'])"
     )
+
+
+def test_schema_text_in_words_lowers_only_what_sqlite_ignores(tmp_path):
+    db = make_db(tmp_path / "a.sqlite", 'CREATE TABLE Pet (Name, "Two Words", ÉCOLE); CREATE TABLE U (C);')
+    assert sql.schema_text(db, style="words") == 'pet: name "Two Words" École | u: c'
+    assert sql.schema_text(db, style="tables") == 'Pet(Name,"Two Words",ÉCOLE), U(C)'
+
+
+def test_a_lowered_query_gives_the_same_rows(db):
+    rng = random.Random(0)
+    for _ in range(50):
+        text = "".join(rng.choices("aZÉ'\"`[] ", k=6)).replace("'", "''")
+        query = f"SELECT '{text}', NAME FROM Pet AS P WHERE P.Age > 0 AND '{text}' != 'B'"
+        assert sql.lower(query) == f"select '{text}', name from pet as p where p.age > 0 and '{text}' != 'B'"
+        assert sql.execute(db, sql.lower(query)).rows == sql.execute(db, query).rows != []
 
 
 def test_schema_text_quotes_odd_names_and_skips_a_broken_view(tmp_path):

@@ -39,8 +39,8 @@ def converse(args: Any, task: sql_tasks.Task) -> tuple[list[dict[str, str]], str
 
 def translate(args: Any, task: sql_tasks.Task) -> tuple[list[dict[str, str]], str | None]:
     script = ppo_text2sql
-    names_only = "{tables}" in script.TEMPLATES.get(args.template, args.template)
-    ((task,),) = sql_tasks.add_schemas([[task]], args.tables, args.schema_values, args.schema_notes, names_only)
+    style = script.schema_style(args)
+    ((task,),) = sql_tasks.add_schemas([[task]], args.tables, args.schema_values, args.schema_notes, style)
     model, tokenizer = script.load_model(args.model, *script.choose_hardware(args))
     completion = script.Completion(tokenizer.encode(script.make_prompt(args, task)))
     if len(completion.source) > args.max_input_tokens:
