@@ -447,9 +447,9 @@ def decode(model: Any, states: Tensor, mask: Tensor, ids: Tensor, **options: Any
     return model(**source, decoder_input_ids=ids, output_hidden_states=True, **options)
 
 
-def sample(args: Args, logprobs: Tensor, rng: random.Random) -> Tensor:
+def sample(args: Args, probs: Tensor, rng: random.Random) -> Tensor:
     """A token for each row, by the inverse CDF, which takes one random number where torch.multinomial takes many."""
-    probs, order = logprobs.exp(), None
+    order = None
     if args.top_k or args.top_p < 1:
         probs, order = probs.topk(min(args.top_k or probs.shape[1], probs.shape[1]))
         probs *= probs.cumsum(dim=1) - probs < args.top_p * probs.sum(dim=1, keepdim=True)
@@ -474,10 +474,11 @@ def rollout(
         running = list(range(len(batch)))
         for _ in range(args.max_new_tokens):
             output = decode(model, states, mask, ids, cache=cache, use_cache=True)
-            logprobs = (output.logits[:, -1].float() / (args.temperature if rng else 1.0)).log_softmax(dim=1)
-            ids, cache = sample(args, logprobs, rng) if rng else logprobs.argmax(dim=1, keepdim=True), output.cache
+            logprobs = output.logits[:, -1].float().div_(args.temperature if rng else 1.0).log_softmax(dim=1)
+            probs = logprobs.exp()
+            ids, cache = sample(args, probs, rng) if rng else logprobs.argmax(dim=1, keepdim=True), output.cache
             tokens, chosen = ids[:, 0].tolist(), logprobs.gather(1, ids)[:, 0].tolist()
-            entropies = (-(logprobs.exp() * logprobs).sum(dim=1)).tolist()
+            entropies = (-probs.mul_(logprobs).sum(dim=1)).tolist()
             values = estimate_values(value_head, output.decoder_hidden_states[-1][:, -1]).tolist()
             for row in running:
                 batch[row].actions.append(tokens[row])

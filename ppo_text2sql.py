@@ -419,9 +419,9 @@ def decode(model: Any, states: Tensor, mask: Tensor, ids: Tensor, **options: Any
     return model(**source, decoder_input_ids=ids, output_hidden_states=True, **options)
 
 
-def sample(args: Args, logprobs: Tensor, rng: random.Random) -> Tensor:
+def sample(args: Args, probs: Tensor, rng: random.Random) -> Tensor:
     """A token for each row, by the inverse CDF, which takes one random number where torch.multinomial takes many."""
-    probs, order = logprobs.exp(), None
+    order = None
     if args.top_k or args.top_p < 1:
         probs, order = probs.topk(min(args.top_k or probs.shape[1], probs.shape[1]))
         probs *= probs.cumsum(dim=1) - probs < args.top_p * probs.sum(dim=1, keepdim=True)
@@ -446,10 +446,11 @@ def rollout(
         running = list(range(len(batch)))
         for _ in range(args.max_new_tokens):
             output = decode(model, states, mask, ids, cache=cache, use_cache=True)
-            logprobs = (output.logits[:, -1].float() / (args.temperature if rng else 1.0)).log_softmax(dim=1)
-            ids, cache = sample(args, logprobs, rng) if rng else logprobs.argmax(dim=1, keepdim=True), output.cache
+            logprobs = output.logits[:, -1].float().div_(args.temperature if rng else 1.0).log_softmax(dim=1)
+            probs = logprobs.exp()
+            ids, cache = sample(args, probs, rng) if rng else logprobs.argmax(dim=1, keepdim=True), output.cache
             tokens, chosen = ids[:, 0].tolist(), logprobs.gather(1, ids)[:, 0].tolist()
-            entropies = (-(logprobs.exp() * logprobs).sum(dim=1)).tolist()
+            entropies = (-probs.mul_(logprobs).sum(dim=1)).tolist()
             values = estimate_values(value_head, output.decoder_hidden_states[-1][:, -1]).tolist()
             for row in running:
                 batch[row].actions.append(tokens[row])
@@ -801,6 +802,15 @@ def load_model(source: str | Path, device: torch.device, dtype: torch.dtype) -> 
     return model.to(device).eval(), tokenizer  # dropout stays off in training too, or the ratio would be noise
 
 
+def use_sparse_embeddings(model: Any) -> None:
+    """Otherwise the encoder and the decoder each fill a gradient for the whole vocabulary, in every pass."""
+    for part in model.get_encoder(), model.get_decoder():
+        part.embed_tokens.sparse = True
+        part.embed_tokens.weight.register_post_accumulate_grad_hook(
+            lambda weight: setattr(weight, "grad", weight.grad.to_dense())  # as AdamW needs it
+        )
+
+
 def load_sampler(source: str | Path, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
     """A model that is not trained. A CPU multiplies a few rows in fp32 faster when the weights are stored by column."""
     model, tokenizer = load_model(source, device, dtype)
@@ -967,6 +977,8 @@ def main(args: Args) -> dict[str, Any]:
         close_run(args, run_dir, tracker)
         return results
 
+    if device.type == "cpu":
+        use_sparse_embeddings(policy)
     sampler, _ = load_sampler(args.model, device, dtype)
     value_head, prefix = make_value_head(policy), decoder_prefix(policy, tokenizer)
     groups = [{"params": policy.parameters()}, {"params": value_head.parameters()}]

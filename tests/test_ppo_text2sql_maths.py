@@ -171,10 +171,22 @@ def test_greedy_output_does_not_depend_on_neighbours(kit):
     ],
 )
 def test_sampling_with_top_k_and_top_p(top_k, top_p, expected):
-    logprobs = torch.tensor([[0.1, 0.4, 0.2, 0.3]] * 20_000).log()
-    counts = Counter(script.sample(Args(top_k=top_k, top_p=top_p), logprobs, random.Random(0))[:, 0].tolist())
+    probs = torch.tensor([[0.1, 0.4, 0.2, 0.3]] * 20_000)
+    counts = Counter(script.sample(Args(top_k=top_k, top_p=top_p), probs, random.Random(0))[:, 0].tolist())
     for token, share in enumerate(expected):
         assert counts[token] / 20_000 == pytest.approx(share / sum(expected), abs=0.015 if share else 0)
+
+
+@pytest.mark.parametrize("budget", [20, 4096])
+def test_sparse_embeddings_leave_the_gradient_as_it_was(kit, budget):
+    args, completions = replace(ARGS, micro_batch_tokens=budget), play(kit)
+    gradients = []
+    optimizer = torch.optim.SGD(kit.model.parameters(), lr=0)
+    optimizer.register_step_pre_hook(lambda *_: gradients.append([each.grad for each in kit.model.parameters()]))
+    script.sft_update(args, kit.model, optimizer, kit.prefix, completions)
+    script.use_sparse_embeddings(kit.model)
+    script.sft_update(args, kit.model, optimizer, kit.prefix, completions)
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
 
 
 def test_gae_by_hand():
