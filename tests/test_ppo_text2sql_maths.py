@@ -70,6 +70,18 @@ def test_sampler_trainer_and_plain_forward_agree(kit, changes):
     assert script.measure_kl(args, kit.model, kit.prefix, completions).abs().max() < 1e-4
 
 
+@pytest.mark.parametrize("module", [script, ppo_detox])
+def test_the_sampler_records_the_entropy_at_each_action(kit, module):
+    args = replace(ARGS, temperature=0.7)
+    completions = [Completion(kit.tokenizer.encode(prompt)) for prompt in PROMPTS]
+    module.rollout(args, kit.model, kit.head, kit.tokenizer, completions, random.Random(0))
+    for completion in completions:
+        ids = torch.tensor([kit.prefix + completion.actions[:-1]])
+        logits = kit.model(torch.tensor([completion.source]), decoder_input_ids=ids).logits
+        expected = torch.distributions.Categorical(logits=logits[0, len(kit.prefix) - 1 :] / 0.7).entropy()
+        assert completion.entropies == pytest.approx(expected.tolist(), abs=1e-4)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_picked_logprobs_and_their_gradient_are_those_of_cross_entropy(seed):
     torch.manual_seed(seed)
