@@ -13,5 +13,5 @@ test -f "$start/checkpoint.pt" || "$python" ppo_text2sql.py "${shared[@]}" --run
     --total-steps 0
 
 "$python" ppo_text2sql.py "${shared[@]}" --run-dir "${RUN_DIR:-runs/spider-t5}" --model "$start/sft" --sft-steps 0 \
-    --total-steps 64 --decay-steps 64 --eval-every 16 --questions-per-step 32 --group-size 6 --update-epochs 1 \
-    --temperature 0.8 --learning-rate 1e-4 --gae-lambda 1 --kl-target 3 --micro-batch-tokens 2400 "$@"
+    --total-steps 48 --decay-steps 48 --eval-every 16 --questions-per-step 24 --group-size 6 --update-epochs 1 \
+    --temperature 1.4 --learning-rate 1e-4 --gae-lambda 1 --kl-target 3 --micro-batch-tokens 2400 "$@"
