@@ -590,12 +590,10 @@ def action_logprobs(
     mask = pad([[1.0] * len(completion.actions) for completion in completions], model.device)
     first, real = len(prefix) - 1, mask.bool()
     _, dtype = choose_hardware(args)
-    with (
-        torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16),
-        model.lm_head.register_forward_pre_hook(lambda _, given: given[0][:, first:][real]),  # no logits for padding
-    ):
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
         output = decode(model, *encode(model, completions), ids[:, :-1], use_cache=False)
-    logprobs = PickLogprobs.apply(output.logits.float(), ids[:, len(prefix) :][real], temperature)
+    logits = output.logits[:, first:][real].float()  # cut after the head, whose input differs between models
+    logprobs = PickLogprobs.apply(logits, ids[:, len(prefix) :][real], temperature)
     return mask.masked_scatter(real, logprobs), output.decoder_hidden_states[-1][:, first:], mask
 
 

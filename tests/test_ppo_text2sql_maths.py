@@ -54,13 +54,14 @@ def update(kit, args, completions, scores, optimizer):
     return script.ppo_update(*given, scores, torch.zeros(len(scores), 1), random.Random(0))
 
 
+@pytest.mark.parametrize("module", [script, ppo_detox])  # each has an action_logprobs of its own
 @pytest.mark.parametrize("changes", [{"temperature": 0.7}, {"rollout_tokens": 20}, {"top_k": 5, "top_p": 0.8}])
-def test_sampler_trainer_and_plain_forward_agree(kit, changes):
+def test_sampler_trainer_and_plain_forward_agree(kit, changes, module):
     args = replace(ARGS, **changes)
     completions = play(kit, args, count=4)
     assert len({len(completion.actions) for completion in completions}) > 1
     assert script.decoder_prefix(kit.model, kit.tokenizer) == kit.prefix
-    logprobs, hidden, mask = script.action_logprobs(args, kit.model, kit.prefix, completions, args.temperature)
+    logprobs, hidden, mask = module.action_logprobs(args, kit.model, kit.prefix, completions, args.temperature)
     values = script.estimate_values(kit.head, hidden)
     for row, completion in enumerate(completions):
         keep = mask[row].bool()
