@@ -155,8 +155,8 @@ class Args:
     """questions in a rollout"""
     group_size: int = 4
     """queries for each question; above 1, their mean reward is subtracted"""
-    temperature: float = 1.0
-    """of sampling"""
+    temperature: float = 1.4
+    """of sampling; above 1, since a warm start is so sure that a group's queries would seldom differ"""
     top_k: int = 0
     """sample among this many likeliest tokens (0: all); it makes sampling off-policy"""
     top_p: float = 1.0

@@ -34,6 +34,7 @@ def make_job(model: str | None, steps: int, new_tokens: int) -> Job:
         max_new_tokens=new_tokens,
         questions_per_step=8,
         group_size=4,
+        temperature=1.0,
         update_epochs=2,
         num_minibatches=2,
         learning_rate=1e-6,

@@ -24,6 +24,6 @@ parameters:
   kl_target:
     values: [0.5, 1.0, 3.0]
   temperature:
-    values: [0.8, 1.0]
+    values: [1.0, 1.4]
   reward_type:
     values: [dense, binary]
