@@ -43,7 +43,7 @@ class Settings:
     folder: Path = Path("runs/controls")
     """where the demos go; a control goes beside its run"""
     output: Path | None = None
-    """a JSON file for every run's scores"""
+    """a JSON file for every run's scores; it keeps the rows that are not run again"""
 
 
 def read_lines(file: Path) -> list[dict[str, Any]]:
@@ -123,7 +123,8 @@ def main(settings: Settings) -> None:
             runs = [Path(name)] if settings.runs else [train_demo(settings, name, seed) for seed in settings.seeds]
             results[name] = compare(runs, [train_control(run_dir) for run_dir in runs])
             if settings.output:
-                write_json(settings.output, results)
+                kept = read_json(settings.output) if settings.output.exists() else {}
+                write_json(settings.output, kept | results)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     print_table(results)

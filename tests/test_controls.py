@@ -54,7 +54,8 @@ def test_a_demo_gets_a_control_with_more_supervised_steps_and_no_rl(tmp_path, mo
     assert after == before | changed and after["seed"] == 4
     assert controls.read_json(tmp_path / "table.json")["grpo_rec"]["sft_steps"] == {"sft": [3], "control": [steps]}
 
-    controls.main(Settings(runs=(run,)))
+    controls.main(Settings(runs=(run,), output=tmp_path / "table.json"))
+    assert list(controls.read_json(tmp_path / "table.json")) == ["grpo_rec", str(run)]
     assert capsys.readouterr().out.splitlines()[-1] == row.replace("grpo_rec", str(run))
     with pytest.raises(SystemExit, match="not a finished run"):
         controls.main(Settings(runs=(tmp_path,)))
