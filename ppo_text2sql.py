@@ -121,9 +121,9 @@ class Args:
     """questions to validate on (0: no validation, and the last model is kept)"""
     sft_eval_every: int = 0
     """supervised steps between validations (0: only at the end)"""
-    eval_every: int = 10
+    eval_every: int = 12
     """RL steps between validations, of which the best is kept (0: only at the end)"""
-    save_every: int = 10
+    save_every: int = 12
     """RL steps between checkpoints (0: only at the end)"""
 
     reward_type: Literal["dense", "binary"] = "dense"
@@ -149,9 +149,9 @@ class Args:
     """questions in a supervised step"""
     sft_learning_rate: float = 1e-3
     """the warm start's peak learning rate, which then falls to 0"""
-    total_steps: int = 20
+    total_steps: int = 36
     """RL steps, each one rollout and its updates"""
-    questions_per_step: int = 8
+    questions_per_step: int = 12
     """questions in a rollout"""
     group_size: int = 4
     """queries for each question; above 1, their mean reward is subtracted"""
@@ -169,8 +169,8 @@ class Args:
     """RL steps over which the learning rates rise"""
     decay_steps: int | None = None
     """RL steps over which the learning rates fall to 0; by default they stay constant"""
-    update_epochs: int = 2
-    """passes over each rollout"""
+    update_epochs: int = 1
+    """passes over each rollout; more pay when sampling or the reward is slow"""
     num_minibatches: int = 2
     """updates in each pass"""
     clip_coef: float = 0.2
@@ -181,7 +181,7 @@ class Args:
     """weight of the value loss"""
     gamma: float = 1.0
     """discount for each token"""
-    gae_lambda: float = 0.95
+    gae_lambda: float = 1.0
     """GAE's lambda: 1 trusts the reward alone, 0 the value head"""
     kl_coef: float = 0.02
     """the first price of a token's KL from the model that RL started from (0: no KL term, and no reference model)"""

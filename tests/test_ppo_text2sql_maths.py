@@ -16,7 +16,7 @@ import ppo_text2sql as script
 from ppo_text2sql import Args, Completion
 
 ARGS = Args(device="cpu", precision="fp32", max_new_tokens=6, group_size=2, max_grad_norm=1e9)
-ARGS = replace(ARGS, update_epochs=1, num_minibatches=1, temperature=1.0)
+ARGS = replace(ARGS, update_epochs=1, num_minibatches=1, temperature=1.0, gae_lambda=0.95)
 PROMPTS = ["A?", "Some more words than that?", "How long is a piece of string? " * 5]
 
 

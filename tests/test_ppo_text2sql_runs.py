@@ -40,6 +40,8 @@ def args(tiny_seq2seq, tmp_path):
         total_steps=1,
         questions_per_step=2,
         max_new_tokens=2,
+        update_epochs=2,
+        gae_lambda=0.95,
     )
 
 
