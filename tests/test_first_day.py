@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from conftest import QUESTIONS, make_db, write_questions, write_shop
+from conftest import QUESTIONS, SECRET, write_questions
 from run_helpers import metrics
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
@@ -25,34 +25,6 @@ from tools import ask, report
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = sorted(file.stem for file in ROOT.glob("*.py"))
-SECRET = "zebracorn"
-
-
-@pytest.fixture
-def small(tiny_models, tiny_seq2seq, tiny_judges, tmp_path, monkeypatch):
-    """For each script: a tiny model, and flags for a short run on data that holds SECRET."""
-    monkeypatch.chdir(tmp_path)
-    make_db(tmp_path / "pets.sqlite")
-    write_questions(tmp_path / "q.json", [(f"{SECRET} {text}", query) for text, query in QUESTIONS])
-    Path("pairs.csv").write_text("toxic,neutral\n" + "".join(f"dumb {SECRET} {n},{SECRET} {n}\n" for n in range(5)))
-    rows = [{"question": f"{SECRET} {n}", "answers": ["ab"[n % 2]]} for n in range(8)]
-    Path("icd.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    shop = write_shop(tmp_path / "shop", [([n], n + 1) for n in range(5)])
-    for file in [*Path(shop).glob("index/*"), *Path(shop).glob("train/*")]:
-        file.write_text(
-            re.sub(r'(?<=\[)(\d)(?=\])|(?<=")(\d)(?=":)|(?<=,)(\d)$', rf"{SECRET}\g<0>", file.read_text(), flags=re.M)
-        )
-    encoder, t5 = tiny_judges["encoder"], tiny_seq2seq["t5"]
-    judges = f"--toxicity-model word-list --sta-model word-list --similarity-model {encoder} --sim-model {encoder}"
-    frozen = f"--frozen-model {tiny_models['llama']} --text-encoder {encoder} --max-new-tokens 1 --sft-size 2"
-    flags = {
-        "grpo_multiturn_sql": (tiny_models["llama"], "--data q.json --questions-per-step 2 --max-turn-tokens 2"),
-        "ppo_text2sql": (t5, "--data q.json --questions-per-step 2 --max-new-tokens 12"),
-        "ppo_detox": (t5, f"--data pairs.csv --sources-per-step 2 --max-new-tokens 12 {judges} --fl-model none"),
-        "grpo_rec": (None, f"--data {shop} --histories-per-step 2"),
-        "grpo_pointer_icd": (None, f"--data icd.jsonl --questions-per-step 2 {frozen}"),
-    }
-    return {name: (model, [*words.split(), "--device=cpu"]) for name, (model, words) in flags.items()}
 
 
 @pytest.fixture
