@@ -491,9 +491,8 @@ class Frozen:
     def encode_image(self, file: Path) -> Tensor:
         """The input embeddings that take the place of the image token."""
         inputs = self.reader(text=self.reader.image_token, images=[open_image(file)], add_special_tokens=False)
-        ids, pixels = (
-            torch.tensor(np.array(inputs[name])).to(self.model.device) for name in ("input_ids", "pixel_values")
-        )
+        ids = torch.tensor(np.array(inputs["input_ids"])).to(self.model.device)
+        pixels = torch.tensor(np.array(inputs["pixel_values"])).to(self.model.device)
         embeddings = self.model.get_input_embeddings()(ids[0])
         embeddings[ids[0] == self.reader.image_token_id] = self.model.get_image_features(pixels).pooler_output[0]
         return embeddings
@@ -698,9 +697,8 @@ def read_groups(args: Args, data: Data, stored: dict[str, Any]) -> tuple[list[Gr
                     raise ValueError(f"the pointer {picks} has {len(picks)} picks, but --shots is {args.shots}")
                 if not all(type(at) is int and 0 <= at < len(pool) for at in picks) or len(set(picks)) < len(picks):
                     raise ValueError(f"the pointer {picks} needs different positions in a pool of {len(pool)}")
-                if "pointer_global" in candidate and [*map(str, candidate["pointer_global"])] != [
-                    str(ids[at]) for at in picks
-                ]:
+                picked = [str(ids[at]) for at in picks]
+                if [str(key) for key in candidate.get("pointer_global", picked)] != picked:
                     raise ValueError(f"pointer_global is not what the pointer {picks} picks from the pool")
                 barred = question < 0 or any(pool[at] < 0 and ids[at] is not None for at in picks)
                 if candidate.get("eval_failed") or not weight or barred:
@@ -785,9 +783,8 @@ def sft_update(
     raw = [torch.tensor(group.rewards) for group in groups]
     shares = [(each / tau).softmax(dim=0) if tau else torch.eye(len(each))[each.argmax()] for each in raw]
     logprobs, _ = pick_logprobs(args, pointer, index, groups, 1.0)
-    loss = -(logprobs.mean(dim=1) * pad([each.tolist() for each in shares], logprobs.device).flatten()).sum() / len(
-        groups
-    )
+    weights = pad([each.tolist() for each in shares], logprobs.device).flatten()
+    loss = -(logprobs.mean(dim=1) * weights).sum() / len(groups)
     loss.backward()
     return {"losses/rce" if tau else "losses/sft": loss.item(), "losses/grad_norm": optimizer_step(args, optimizer)}
 
@@ -861,17 +858,14 @@ def classifier_score(index: Index, data: Data) -> float:
     inputs, targets = index.queries.cpu(), torch.tensor([labels.index(row.answer) for row in data.train])
 
     def fit(penalty: float) -> tuple[float, float]:
-        weight, bias = torch.zeros(inputs.shape[1], len(labels)), torch.zeros(len(labels))
-        optimizer = torch.optim.LBFGS(
-            [weight.requires_grad_(), bias.requires_grad_()], max_iter=200, line_search_fn="strong_wolfe"
-        )
+        weight = torch.zeros(inputs.shape[1], len(labels), requires_grad=True)
+        bias = torch.zeros(len(labels), requires_grad=True)
+        optimizer = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
 
         def closure() -> Tensor:
             optimizer.zero_grad()
-            loss = (
-                nn.functional.cross_entropy(inputs[: index.bank] @ weight + bias, targets)
-                + penalty * weight.square().sum()
-            )
+            logits = inputs[: index.bank] @ weight + bias
+            loss = nn.functional.cross_entropy(logits, targets) + penalty * weight.square().sum()
             loss.backward()
             return loss
 
@@ -979,9 +973,8 @@ def identify(name: str) -> list:
     """What tells a model from any other: its commit on the Hub, or its folder's files."""
     if not Path(name).is_dir():
         return [name, Path(str(transformers.utils.cached_file(name, "config.json"))).parent.name]
-    return [
-        [str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns] for file in sorted(Path(name).iterdir())
-    ]
+    files = sorted(Path(name).iterdir())
+    return [[str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns] for file in files]
 
 
 def remember(args: Args, context: list, keys: list[str], compute: Callable[[list[str]], list[bytes]]) -> list[bytes]:
@@ -998,11 +991,9 @@ def remember(args: Args, context: list, keys: list[str], compute: Callable[[list
         missing, size = [key for key in hashes if not look_up(key)], 256 if context[0] == "answer" else 32
         for start in tqdm(range(0, len(missing), size), f"{context[0]}s", delay=10, leave=False):
             batch = missing[start : start + size]
-            values = compute(batch)
+            rows = [(hashes[key], value) for key, value in zip(batch, compute(batch), strict=True)]
             with db:
-                db.executemany(
-                    "INSERT OR IGNORE INTO cache VALUES (?, ?)", zip(map(hashes.get, batch), values, strict=True)
-                )
+                db.executemany("INSERT OR IGNORE INTO cache VALUES (?, ?)", rows)
         return [look_up(key)[0] for key in keys]
 
 
@@ -1012,9 +1003,8 @@ def load_pointer(args: Args, index: Index, folder: str | None) -> Pointer:
     reads |= {"text_encoder": args.text_encoder}
     reads |= {"image_encoder": args.image_encoder if reads["query_size"] > reads["answer_size"] else None}
     config = tables.read_object(Path(folder, "config.json")) if folder else reads | {"width": args.width}
-    if wrong := [
-        f"{key} {config.get(key)!r}, not {value!r}" for key, value in reads.items() if config.get(key) != value
-    ]:
+    wrong = [f"{key} {config.get(key)!r}, not {value!r}" for key, value in reads.items() if config.get(key) != value]
+    if wrong:
         raise ValueError(f"--model {folder} is no pointer for these embeddings: it has {'; '.join(wrong)}")
     torch.manual_seed(args.seed)
     try:

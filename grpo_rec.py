@@ -234,9 +234,8 @@ def read_rows(path: Path, index: dict[str, list[str]]) -> list[Row]:
         target = columns.get("item_id", "").strip()
         for item in *history, target:
             if item not in index:
-                raise ValueError(
-                    f"{where}: " + (f"item {item!r} is not in the index" if item else "an item is missing")
-                )
+                problem = f"item {item!r} is not in the index" if item else "an item is missing"
+                raise ValueError(f"{where}: {problem}")
         if columns.get("item_sid", "").strip() not in ("", "".join(index[target])):
             raise ValueError(f"{where}: item_sid is not the ID that the index gives item {target}")
         rows.append(Row(history, target, columns))
@@ -376,9 +375,8 @@ def embed(name: str, texts: list[str], device: torch.device) -> Tensor:
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).to(device).eval()
     sums = []
     for start in tqdm(range(0, len(texts), 32), "embedding", delay=5):
-        inputs = tokenizer(
-            texts[start : start + 32], padding=True, truncation=True, max_length=128, return_tensors="pt"
-        )
+        batch = texts[start : start + 32]
+        inputs = tokenizer(batch, padding=True, truncation=True, max_length=128, return_tensors="pt")
         sums.append((model(**inputs.to(device))[0] * inputs.attention_mask[..., None]).sum(dim=1).cpu())
     return torch.nn.functional.normalize(torch.cat(sums))
 
@@ -575,10 +573,9 @@ def rollout(
     args: Args, model: Any, trie: Trie, prompts: list[list[int]], size: int, temperature: float, seed: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """Candidates in rank order, [prompts, size], and their tokens' log-probabilities. With a seed they are sampled."""
-    depth = len(trie.branches)
-    draws = (
-        None if seed is None else torch.rand(len(prompts), size, depth, generator=torch.Generator().manual_seed(seed))
-    )
+    draws = None
+    if seed is not None:
+        draws = torch.rand(len(prompts), size, len(trie.branches), generator=torch.Generator().manual_seed(seed))
     batches, found = split_by_tokens(prompts, args.micro_batch_tokens, size), []
     for indices in tqdm(batches, "ranking", delay=30, leave=False):
         batch = [prompts[index] for index in indices]
@@ -612,9 +609,8 @@ def grpo_loss(
 def action_mask(trie: Trie, candidates: Tensor) -> Tensor:
     """[*candidates, depth]. A token that is its node's only child is forced, and not an action."""
     paths = trie.paths[candidates.to(trie.paths.device)]
-    return torch.stack(
-        [(table[paths[..., level]] >= 0).sum(dim=-1) > 1 for level, table in enumerate(trie.branches)], -1
-    )
+    children = [(table[paths[..., level]] >= 0).sum(dim=-1) for level, table in enumerate(trie.branches)]
+    return torch.stack(children, dim=-1) > 1
 
 
 def action_logprobs(
@@ -657,9 +653,8 @@ def sft_update(
 ) -> dict[str, float]:
     total_loss = 0.0
     for indices in split_by_tokens(prompts, args.micro_batch_tokens, len(trie.branches) - 1):
-        logprobs = action_logprobs(
-            args, policy, trie, [prompts[index] for index in indices], targets[indices, None], 1.0
-        )
+        batch = [prompts[index] for index in indices]
+        logprobs = action_logprobs(args, policy, trie, batch, targets[indices, None], temperature=1.0)
         loss = -logprobs.sum() / len(prompts)
         loss.backward()
         total_loss += loss.item()
@@ -1028,9 +1023,7 @@ def main(args: Args) -> dict[str, Any]:
         return print_results(run_dir)
     print(f"{len(catalogue.number)} items, {len(train)} training rows, {len(val)} for validation")
     if longer := sum(len(row.history) > args.max_history for row in train + val + test):
-        print(
-            f"{longer} histories are longer than --max-history: the model reads their newest {args.max_history} items"
-        )
+        print(f"{longer} histories are longer than --max-history: the model reads their newest {args.max_history}")
     tracker = start_tracking(args, run_dir, config["id"]) if args.track else None
     if args.eval_only:
         results = report(args, catalogue, train, test, run_dir, [], tracker)

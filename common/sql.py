@@ -167,9 +167,9 @@ def match(
         actual = _pool.run(db, pred, timeout, None if rule == "bird" else len(expected.rows), twin)
         if actual.error or actual.truncated:
             return False
-        if not (
-            set(expected.rows) == set(actual.rows) if rule == "bird" else same_rows(expected.rows, actual.rows, ordered)
-        ):
+        if rule == "bird" and set(expected.rows) != set(actual.rows):
+            return False
+        if rule != "bird" and not same_rows(expected.rows, actual.rows, ordered):
             return False
     return True
 
@@ -183,9 +183,8 @@ def same_rows(gold: list[tuple], pred: list[tuple], ordered: bool) -> bool:
     gold_columns, pred_columns = list(zip(*gold, strict=True)), list(zip(*pred, strict=True))
     if ordered:
         return Counter(gold_columns) == Counter(pred_columns)
-    if Counter(frozenset(Counter(row).items()) for row in gold) != Counter(
-        frozenset(Counter(row).items()) for row in pred
-    ):
+    gold_bags, pred_bags = (Counter(frozenset(Counter(row).items()) for row in rows) for rows in (gold, pred))
+    if gold_bags != pred_bags:  # no order of columns changes which values a row holds
         return False
     # Choose a column for each of gold's in turn, and give up on a choice as soon as the rows so far differ.
     stack: list[tuple[list[tuple], Counter]] = [([], Counter(pred_columns))]
