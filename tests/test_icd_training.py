@@ -157,6 +157,9 @@ def test_the_three_losses_by_hand(args, index, pointer):
     share = 1 / (1 + math.exp(1 / 0.5))
     rce = script.sft_update(args, pointer, still, index, [group], 0.5)["losses/rce"]
     assert rce == pytest.approx(float(-share * now[0] - (1 - share) * now[2]), rel=1e-5)
+    other = group._replace(picks=[[1], [0], [2]], rewards=[2.0, 0.0, 1.0], weights=[1.0] * 3)
+    mean = script.sft_update(args, pointer, still, index, [group, other], None)["losses/sft"]
+    assert mean == pytest.approx(-(now[2] + now[1]).item() / 2, rel=1e-5)
 
     stats = script.grpo_update(args, pointers, still, index, [group, flat], 0.3)
     ratio, kl = (now - old).exp(), (now.exp() * (now - reference)).sum()
