@@ -542,39 +542,6 @@ def rollout(
     return sql_seconds
 
 
-def demonstrate(args: Args, chat: Chat, task: Task, rng: random.Random) -> Episode:
-    """A warm-start episode, built from the gold query and played through the real environment."""
-
-    def call(query: str) -> str:
-        body = {"name": "execute_sql", "arguments": {"sql_query": query}}
-        return f"<tool_call>{json.dumps(body, ensure_ascii=False)}</tool_call>"
-
-    columns = sql.columns(task.db)
-    gold = sql_rewrite.tidy(task.db, task.gold, columns)
-    broken = sql_rewrite.corrupt(task.db, gold, task.question, columns, rng)
-    (queries,) = rng.choices([[], [gold], [broken, gold]], weights=[0.6, 0.15, 0.25])
-    if args.final_summary and rng.random() < 0.15:  # run out of turns sometimes, so that the last request is familiar
-        args = replace(args, max_turns=min(args.max_turns, len(queries), 1))
-    queries = queries[: args.max_turns + args.final_summary - 1]
-
-    (episode,) = start_episodes(args, chat, task)
-    thought = ""
-    for turn, query in enumerate([*queries, None], 1):
-        if episode.done:
-            break
-        text = thought + (call(query) if query else f"<answer>{gold}</answer>")
-        ids = taught = [*chat.encode("@USER@", text), chat.end_of_turn]
-        if query == broken:  # imitated only up to its mistake
-            taught = list(os.path.commonprefix([ids, chat.encode("@USER@", call(gold))]))
-        episode.actions += range(len(episode.ids), len(episode.ids) + len(taught))
-        episode.ids += ids
-        outcome = env_step(args, task.db, text, turn)
-        end_turn(args, chat, episode, text, outcome)
-        finding = sql_rewrite.advise(broken, outcome.error, gold, columns) if outcome.error else "That works."
-        thought = f"<think>{finding}</think>"
-    return episode
-
-
 # --------------------------------------------------------------------------------------------------------------- Loss
 
 
@@ -1107,6 +1074,39 @@ def draw_tasks(tasks: list[Task], step: int, size: int, seed: str, run: int) -> 
         order = list(itertools.chain(*runs))
         drawn += [order[index % len(order)] for index in indices]
     return drawn
+
+
+def demonstrate(args: Args, chat: Chat, task: Task, rng: random.Random) -> Episode:
+    """A warm-start episode, built from the gold query and played through the real environment."""
+
+    def call(query: str) -> str:
+        body = {"name": "execute_sql", "arguments": {"sql_query": query}}
+        return f"<tool_call>{json.dumps(body, ensure_ascii=False)}</tool_call>"
+
+    columns = sql.columns(task.db)
+    gold = sql_rewrite.tidy(task.db, task.gold, columns)
+    broken = sql_rewrite.corrupt(task.db, gold, task.question, columns, rng)
+    (queries,) = rng.choices([[], [gold], [broken, gold]], weights=[0.6, 0.15, 0.25])
+    if args.final_summary and rng.random() < 0.15:  # run out of turns sometimes, so that the last request is familiar
+        args = replace(args, max_turns=min(args.max_turns, len(queries), 1))
+    queries = queries[: args.max_turns + args.final_summary - 1]
+
+    (episode,) = start_episodes(args, chat, task)
+    thought = ""
+    for turn, query in enumerate([*queries, None], 1):
+        if episode.done:
+            break
+        text = thought + (call(query) if query else f"<answer>{gold}</answer>")
+        ids = taught = [*chat.encode("@USER@", text), chat.end_of_turn]
+        if query == broken:  # imitated only up to its mistake
+            taught = list(os.path.commonprefix([ids, chat.encode("@USER@", call(gold))]))
+        episode.actions += range(len(episode.ids), len(episode.ids) + len(taught))
+        episode.ids += ids
+        outcome = env_step(args, task.db, text, turn)
+        end_turn(args, chat, episode, text, outcome)
+        finding = sql_rewrite.advise(broken, outcome.error, gold, columns) if outcome.error else "That works."
+        thought = f"<think>{finding}</think>"
+    return episode
 
 
 def main(args: Args) -> dict[str, Any]:

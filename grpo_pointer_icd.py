@@ -755,7 +755,7 @@ def pad(rows: Sequence[Sequence[float]], device: torch.device) -> Tensor:
     return torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(device)
 
 
-def pick_logprobs(
+def action_logprobs(
     args: Args, pointer: Pointer, index: Index, groups: list[Group], temperature: float
 ) -> tuple[Tensor, Tensor]:
     """Of each pick, [candidates, picks], and of the whole pool at each. A small group repeats its first candidate."""
@@ -782,7 +782,7 @@ def sft_update(
     """Cross-entropy on each group's best candidate, or with a `tau` (RCE) on all, weighted by their raw rewards."""
     raw = [torch.tensor(group.rewards) for group in groups]
     shares = [(each / tau).softmax(dim=0) if tau else torch.eye(len(each))[each.argmax()] for each in raw]
-    logprobs, _ = pick_logprobs(args, pointer, index, groups, 1.0)
+    logprobs, _ = action_logprobs(args, pointer, index, groups, 1.0)
     weights = pad([each.tolist() for each in shares], logprobs.device).flatten()
     loss = -(logprobs.mean(dim=1) * weights).sum() / len(groups)
     loss.backward()
@@ -798,13 +798,13 @@ def grpo_update(
     if not groups:
         return {}
     with torch.no_grad():
-        old, _ = pick_logprobs(args, pointers["old"], index, groups, args.temperature)
-        _, reference = pick_logprobs(args, pointers["reference"], index, groups, args.temperature)
+        old, _ = action_logprobs(args, pointers["old"], index, groups, args.temperature)
+        _, reference = action_logprobs(args, pointers["reference"], index, groups, args.temperature)
     advantages = pad([compute_advantages(args, group) for group in groups], old.device).view(-1, 1)
     mask = pad([[1.0] * len(group.picks) for group in groups], old.device).view(-1, 1).expand_as(old)
     stats = dict.fromkeys(["loss", "kl", "clip_fraction", "grad_norm"], 0.0)
     for _ in range(args.update_epochs):
-        logprobs, everything = pick_logprobs(args, pointers["policy"], index, groups, args.temperature)
+        logprobs, everything = action_logprobs(args, pointers["policy"], index, groups, args.temperature)
         kl = (everything.exp() * (everything - reference)).sum(dim=2)  # over the whole pool, so exact
         loss, per_pick = grpo_loss(args, logprobs, old, kl, mask, advantages, kl_coef, total_picks)
         loss.backward()
@@ -1134,12 +1134,12 @@ def main(args: Args) -> dict[str, Any]:
         index = build_index(args, data)
         policy = load_pointer(args, index, args.model)
         config = open_run(args, run_dir)
+        results_file = run_dir / "results.json"
+        if results_file.exists() and read_json(results_file)["total_steps"] == args.total_steps:
+            return print_results(run_dir)
     except (ValueError, OSError, sqlite3.Error) as error:
         where = f"--cache-dir {args.cache_dir}: " if isinstance(error, sqlite3.Error) else ""
         sys.exit("error: " + where + " ".join(str(error).split()))
-    results_file = run_dir / "results.json"
-    if results_file.exists() and read_json(results_file)["total_steps"] == args.total_steps:
-        return print_results(run_dir)
     size = sum(weight.numel() for weight in policy.parameters())
     print(f"{index.bank} training questions, {len(data.val)} for validation; {data.metric} accuracy; {size:,} weights")
     tracker = start_tracking(args, run_dir, config["id"]) if args.track else None

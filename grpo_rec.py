@@ -1016,11 +1016,11 @@ def main(args: Args) -> dict[str, Any]:
         prompts = encode_prompts(args, tokenizer, catalogue, train + val + test)
         check_model(args, policy, trie, max(map(len, prompts)))
         config = open_run(args, run_dir)
+        results_file = run_dir / "results.json"
+        if results_file.exists() and read_json(results_file)["total_steps"] == args.total_steps:
+            return print_results(run_dir)
     except (ValueError, OSError) as error:
         sys.exit("error: " + " ".join(str(error).split()))
-    results_file = run_dir / "results.json"
-    if results_file.exists() and read_json(results_file)["total_steps"] == args.total_steps:
-        return print_results(run_dir)
     print(f"{len(catalogue.number)} items, {len(train)} training rows, {len(val)} for validation")
     if longer := sum(len(row.history) > args.max_history for row in train + val + test):
         print(f"{longer} histories are longer than --max-history: the model reads their newest {args.max_history}")

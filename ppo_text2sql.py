@@ -250,32 +250,6 @@ def encode_prompt(args: Args, tokenizer: Any, task: Task) -> list[int]:
     return tokenizer.encode(make_prompt(args, task), verbose=False)  # T5's warns above 512 tokens, which T5 can read
 
 
-def load_tokenizer(source: str) -> tuple[Any, list[str]]:
-    """The tokenizer, and the characters that were added because it could not write them, such as T5's `<`."""
-    options = {"clean_up_tokenization_spaces": False, "split_special_tokens": True}
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source, **options)
-    missing = [character for character in string.punctuation if tokenizer.unk_token_id in tokenizer.encode(character)]
-    backend = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
-    if not missing or backend["type"] != "Unigram":
-        return tokenizer, []
-    # They become pieces of the model itself: with `add_tokens`, `a <= 5` would come back as `a< = 5`.
-    scores = dict(backend["vocab"]) | dict.fromkeys(tokenizer.all_special_tokens, -1000.0)  # so that "</s>" stays text
-    pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer))) + missing
-    vocabulary = [(piece, scores.get(piece, -10.0)) for piece in pieces]
-    tokenizer.backend_tokenizer.model = tokenizers.models.Unigram(vocabulary, backend["unk_id"], byte_fallback=False)
-    return tokenizer, missing
-
-
-@torch.no_grad()
-def add_embeddings(model: Any, tokenizer: Any, characters: list[str]) -> None:
-    """Start each new character from the words of its name, such as "less-than sign"."""
-    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
-        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    for character, table in itertools.product(characters, [model.get_input_embeddings(), model.lm_head]):
-        words = tokenizer.encode(unicodedata.name(character).lower(), add_special_tokens=False)
-        table.weight[tokenizer.convert_tokens_to_ids(character)] = table.weight[words].mean(dim=0)
-
-
 # ------------------------------------------------------------------------------------------------------------- Reward
 
 LEVELS = {"match": 1.0, "some_rows": 0.2, "wrong_rows": 0.0, "unknown_name": -0.3, "syntax_error": -0.6, "write": -1.0}
@@ -789,6 +763,32 @@ def choose_hardware(args: Args) -> tuple[torch.device, torch.dtype]:
     return device, torch.bfloat16 if args.precision == "bf16" or (args.precision == "auto" and fast) else torch.float32
 
 
+def load_tokenizer(source: str) -> tuple[Any, list[str]]:
+    """The tokenizer, and the characters that were added because it could not write them, such as T5's `<`."""
+    options = {"clean_up_tokenization_spaces": False, "split_special_tokens": True}
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source, **options)
+    missing = [character for character in string.punctuation if tokenizer.unk_token_id in tokenizer.encode(character)]
+    backend = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+    if not missing or backend["type"] != "Unigram":
+        return tokenizer, []
+    # They become pieces of the model itself: with `add_tokens`, `a <= 5` would come back as `a< = 5`.
+    scores = dict(backend["vocab"]) | dict.fromkeys(tokenizer.all_special_tokens, -1000.0)  # so that "</s>" stays text
+    pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer))) + missing
+    vocabulary = [(piece, scores.get(piece, -10.0)) for piece in pieces]
+    tokenizer.backend_tokenizer.model = tokenizers.models.Unigram(vocabulary, backend["unk_id"], byte_fallback=False)
+    return tokenizer, missing
+
+
+@torch.no_grad()
+def add_embeddings(model: Any, tokenizer: Any, characters: list[str]) -> None:
+    """Start each new character from the words of its name, such as "less-than sign"."""
+    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    for character, table in itertools.product(characters, [model.get_input_embeddings(), model.lm_head]):
+        words = tokenizer.encode(unicodedata.name(character).lower(), add_special_tokens=False)
+        table.weight[tokenizer.convert_tokens_to_ids(character)] = table.weight[words].mean(dim=0)
+
+
 def load_model(source: str | Path, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
     """The model and its tokenizer, able to write all of ASCII's punctuation."""
     tokenizer, added = load_tokenizer(str(source))
@@ -820,13 +820,13 @@ def load_sampler(source: str | Path, device: torch.device, dtype: torch.dtype) -
     return model, tokenizer
 
 
-def check_model(args: Args) -> None:
-    config = transformers.AutoConfig.from_pretrained(args.model)
+def check_model(args: Args, source: str) -> None:
+    config = transformers.AutoConfig.from_pretrained(source)
     if not config.is_encoder_decoder:
-        raise ValueError(f"--model {args.model} is not an encoder-decoder, such as T5 or BART")
+        raise ValueError(f"--model {source} is not an encoder-decoder, such as T5 or BART")
     limit = getattr(config, "max_position_embeddings", None)
     if limit and limit < max(args.max_input_tokens, args.max_new_tokens + 1):
-        raise ValueError(f"--model {args.model} has {limit} positions: lower --max-input-tokens or --max-new-tokens")
+        raise ValueError(f"--model {source} has {limit} positions: lower --max-input-tokens or --max-new-tokens")
 
 
 def write_file(path: Path, write: Callable[[Path], Any]) -> None:
@@ -956,7 +956,7 @@ def main(args: Args) -> dict[str, Any]:
         sql.configure(args.sql_workers)
         reward = choose_reward(args)
         loaded, val, test = load_data(args)
-        check_model(args)
+        check_model(args, args.model)
         tokenizer, _ = load_tokenizer(args.model)
         train = [task for task in loaded if len(encode_prompt(args, tokenizer, task)) <= args.max_input_tokens]
         if loaded and not train:

@@ -109,7 +109,7 @@ def test_beams_samples_and_the_trainer_agree_on_every_list(args, index, pointer)
     chances = expected.sum(dim=1).exp()
     assert chances.sum().item() == pytest.approx(1) and chances.max() > 2 * chances.min()
     groups = [Group(0, pool, lists, [], []), Group(1, list(range(2, 12)), [[9, 1]], [], [])]
-    torch.testing.assert_close(script.pick_logprobs(args, pointer, index, groups, 0.7)[0][:12], expected)
+    torch.testing.assert_close(script.action_logprobs(args, pointer, index, groups, 0.7)[0][:12], expected)
 
     def draw(source, size):
         return script.rollout(args, pointer, index, [0], torch.tensor([pool]), source, size)[0].tolist()

@@ -10,7 +10,7 @@ IN_ALL = """flag parse_args choose_hardware open_run start_tracking print_result
     write_json read_json optimizer_step log_samples close_run"""
 IN_PPO = """Completion decoder_prefix split_by_tokens encode SharingLinear decode sample rollout make_value_head
     estimate_values compute_gae ppo_loss adapt_kl_coef PickLogprobs sft_update measure_kl ppo_update
-    describe_completions"""
+    describe_completions check_model"""
 ALL = sorted({*SQL, *PPO, "grpo_rec", "grpo_pointer_icd"})
 SHARED = dict.fromkeys(IN_ALL.split(), ALL) | dict.fromkeys(IN_PPO.split(), PPO)
 SHARED |= {"draw_tasks": SQL, "draw_indices": ["ppo_detox", "grpo_rec"]}
