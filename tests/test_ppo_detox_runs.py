@@ -158,3 +158,10 @@ def test_a_mistake_exits_with_one_line_before_the_policy_loads(args, monkeypatch
     with pytest.raises(SystemExit, match=message) as error:
         script.main(replace(args, **change))
     assert "\n" not in str(error.value) and not Path(args.run_dir).exists()
+
+
+def test_a_finished_run_only_prints_its_results(args, monkeypatch, capsys):
+    results = script.main(args)
+    capsys.readouterr()
+    monkeypatch.setattr(torch.optim, "AdamW", None)
+    assert script.main(args) == results and "95% interval" in capsys.readouterr().out

@@ -177,3 +177,10 @@ def test_the_published_recipes_flags_run(args):
     assert (published.sft_steps, published.temperature, published.top_k, published.top_p) == (0, 0.8, 100, 0.85)
     small = {name: getattr(args, name) for name in ("model", "data", "run_dir", "total_steps", "max_new_tokens")}
     assert script.main(replace(published, **small))["scores"].keys() == {"sft", "rl"}
+
+
+def test_a_finished_run_only_prints_its_results(args, monkeypatch, capsys):
+    results = script.main(args)
+    capsys.readouterr()
+    monkeypatch.setattr(torch.optim, "AdamW", None)
+    assert script.main(args) == results and "95% interval" in capsys.readouterr().out
