@@ -2,65 +2,59 @@
 
     python grpo_multiturn_sql.py                      # the bundled sample, on a laptop
     python grpo_multiturn_sql.py --data path/to/spider
-    torchrun --nproc-per-node 8 grpo_multiturn_sql.py --model Qwen/Qwen2.5-7B-Instruct --sft-steps 0 ...
 
-1. Warm start: imitate episodes built from the gold queries (answer; check, then answer; fail, repair, answer).
+1. Warm start: imitate episodes built from the gold queries. They teach the moves, but not when to make them.
 2. Draw some questions, and sample a group of episodes for each. A turn calls the SQL tool or gives the answer.
 3. Reward each episode: 1 if its answer gives the gold rows, 0 if it does not, -1 if there is no answer.
 4. An episode's advantage is its reward, normalised within its group.
 5. Update on the clipped policy-gradient loss of the sampled tokens alone, and go back to 2.
 
 Sources: GRPO (arXiv:2402.03300), DAPO (arXiv:2503.14476), Dr. GRPO (arXiv:2503.20783), and SkyRL-SQL for the task.
-Departures: the warm start, since a small model never calls a tool by chance; an answer must also match on variants of
-the database, or copying a result into `SELECT 6` would pay; DAPO's clip and token average, and no KL, by default.
+Departures: the warm start, since a small model never calls a tool by chance; an answer must also match on "twins"
+of the database, with rows removed, or a copied `SELECT 6` would pay; DAPO's clip and token average, and no KL term.
 """
 
-import contextlib
 import gc
-import itertools
 import json
 import os
-import platform
-import random
-import re
 import shutil
+import signal
 import sys
 import time
-import uuid
-from collections.abc import Callable, Iterable, Sequence
+import zipfile
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field, replace
-from datetime import timedelta
 from functools import partial
-from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
+import filelock
 import numpy as np
 import torch
-import torch.distributed as dist
 import transformers
 import tyro
+import wandb
 from torch import Tensor
-from torch.distributed import fsdp
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
+from transformers import PreTrainedModel
 
-from common import rewards, sql, sql_rewrite, sql_tasks
+from common import files, rewards, sql, sql_lessons, sql_scores, sql_tasks, tables
+from common.sql_chat import Chat, read_turn, tool_response
+from common.sql_episodes import Episode, Outcome
 from common.sql_tasks import Task
 
-FORMAT_VERSION = 1  # of the run folder
-PRINTED = ("score", "guarded", "pass@", "turns")  # the columns of the closing table
-LOGITS_AT_ONCE = 20_000_000
-LORA_SCALE = 2  # alpha / rank
-RANK, PROCESSES = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets these
+FORMAT_VERSION = 2  # of the run folder
+SAMPLE = sql_tasks.SAMPLE.with_name("lookup")
 SYSTEM_PROMPT = """Answer the question with one SQLite query. Explore the database and check your query with this tool:
 <tool_call>{"name": "execute_sql", "arguments": {"sql_query": "..."}}</tool_call>
 Whenever you learn something, reason in <think></think> tags. Then give the final query in <answer></answer> tags."""
 FINAL_REQUEST = "No more tool calls. Give your best query now in <answer></answer> tags."
 BAD_CALL = 'the call must be {"name": "execute_sql", "arguments": {"sql_query": "..."}} in <tool_call></tool_call> tags'
+DIVERGED = "error: training diverged; start a new run with a lower --learning-rate or --sft-learning-rate"
 
 
 @dataclass
@@ -89,7 +83,7 @@ class Args:
     lora_rank: int = 0
     """train adapters of this rank on the linear layers, through peft (0: train all weights)"""
     run_dir: str | None = None
-    """where the run is saved, by default a new folder in runs/; the same command and folder resumes"""
+    """an empty folder for the run, by default a new one in runs/; a run's own folder resumes it, with its flags"""
     seed: int = 1
     """seeds the order of questions and the sampling"""
     data_seed: int = 0
@@ -118,20 +112,22 @@ class Args:
     eval_samples: int = 0
     """episodes to sample for each reported question, at --temperature (0: one, greedily)"""
     eval_base: bool = True
-    """also score --model as it was before the warm start"""
-    val_size: int = 32
+    """also score --model as it was before the warm start, except in the demo, where it never answers"""
+    val_size: int = 16
     """questions to validate on (0: no validation)"""
     eval_every: int = 10
     """RL steps between validations (0: only at the end of a stage)"""
+    keep: Literal["best", "last"] = "last"
+    """which weights become model/: the last, or the best on validation, where RL's start is a candidate too"""
     save_every: int = 10
     """RL steps between checkpoints (0: only at the end)"""
 
     system_prompt: str = SYSTEM_PROMPT
     """the instructions that open every episode"""
     max_turns: int = 6
-    """turns in which the model may call the tool (0: no tool, it is asked for its answer at once)"""
+    """turns before the last request for an answer (0: no tool, it is asked for its answer at once)"""
     final_summary: bool = True
-    """ask once more for an answer when the turns have run out"""
+    """make that request, as one more turn; without it, the last of --max-turns must be the answer"""
     max_turn_tokens: int = 160
     """tokens that the model may write in a turn"""
     max_episode_tokens: int = 4096
@@ -149,27 +145,29 @@ class Args:
     sql_workers: int = 4
     """queries that may run at once"""
     sql_rate: float | None = None
-    """at most this many queries a second, from all processes together"""
+    """at most this many queries a second"""
     sql_log: bool = False
     """write every query to queries.jsonl in the run folder"""
 
-    sft_steps: int = 40
+    sft_steps: int = 24
     """supervised steps before RL (0: none, for models that already call tools)"""
     sft_batch_size: int = 8
     """episodes in a supervised step"""
-    sft_learning_rate: float = 3e-4
+    sft_lessons: list[sql_lessons.Lesson] = field(default_factory=lambda: list(sql_lessons.DEFAULT))
+    """the kinds of episode that fill every supervised batch, in turn; common/sql_lessons.py describes them"""
+    sft_learning_rate: float = 2.5e-4
     """the warm start's peak learning rate, which then falls to 0"""
-    total_steps: int = 8
+    total_steps: int = 5
     """RL steps, each one rollout and its updates"""
     questions_per_step: int = 8
     """groups in a rollout"""
-    group_size: int = 8
+    group_size: int = 6
     """episodes for each question"""
     temperature: float = 1.0
     """of sampling, which is always over the whole vocabulary"""
-    learning_rate: float = 4e-5
+    learning_rate: float = 6e-5
     """of AdamW, in RL"""
-    warmup_steps: int = 3
+    warmup_steps: int = 2
     """RL steps over which the learning rate rises"""
     decay_steps: int | None = None
     """RL steps over which the learning rate falls to 0; by default it stays constant"""
@@ -187,27 +185,33 @@ class Args:
     """weight of the KL term against the model that RL started from"""
     max_grad_norm: float = 1.0
     """gradients are clipped to this norm"""
-    micro_batch_tokens: int = 768
-    """tokens in one training pass, or one long episode and half this; it changes memory, not the gradient"""
+    micro_batch_tokens: int = 1024
+    """tokens in one training pass, after its first episode; it changes memory, not the gradient"""
     activation_checkpointing: bool = True
     """run each layer again in the backward pass rather than keep its activations: less memory, a slower update"""
     rollout_tokens: int = 8192
-    """roughly how many tokens the sampler holds at once"""
+    """tokens that the sampler may hold at once, after its first episode"""
 
 
 def check_args(args: Args) -> None:
-    positive = {"max_turn_tokens", "max_episode_tokens", "max_rows", "max_chars", "sql_timeout", "sql_workers"}
-    positive |= {"sql_rate", "sft_batch_size", "questions_per_step", "temperature", "decay_steps", "update_epochs"}
-    positive |= {"max_grad_norm", "micro_batch_tokens", "rollout_tokens"}
-    for name, value in asdict(args).items():
-        if type(value) in (int, float) and (not 0 <= value < float("inf") or (value == 0 and name in positive)):
-            raise ValueError(f"{flag(name)} must be {'above 0' if name in positive else '0 or more'}, not {value}")
+    positive = """max_turn_tokens max_episode_tokens max_rows max_chars sql_timeout sql_workers sql_rate sft_batch_size
+        questions_per_step temperature decay_steps update_epochs max_grad_norm micro_batch_tokens rollout_tokens"""
+    unsigned = """schema_values lora_rank eval_size eval_samples val_size eval_every save_every max_turns twins
+        sft_steps sft_learning_rate total_steps learning_rate warmup_steps clip_low clip_high kl_coef"""
+    for name in positive.split() + unsigned.split():
+        value, least = getattr(args, name), "above 0" if name in positive.split() else "0 or more"
+        if value is not None and (not 0 <= value < np.inf or (value == 0 and least == "above 0")):
+            raise ValueError(f"--{name.replace('_', '-')} must be {least}, not {value}")
     if args.group_size < 2:
         raise ValueError("--group-size must be at least 2, since an episode is compared with the others of its group")
-    if args.lora_rank and not find_spec("peft"):
-        raise ValueError("--lora-rank needs peft: pip install peft")
     if args.max_turns == 0 and not args.final_summary:
         raise ValueError("--max-turns 0 leaves the model no turn unless --final-summary is on")
+    if args.keep == "best" and not args.val_size:
+        raise ValueError("--keep best chooses on validation, so it needs a --val-size above 0")
+    if read_config(args.model):
+        raise ValueError(f"--model {args.model} is a run folder; name its model/ or its sft/")
+    if os.environ.get("WORLD_SIZE", "1") != "1" and not torch.distributed.is_initialized():
+        raise ValueError("this trains on one device; for more, use torchrun -m tools.train_distributed SCRIPT FLAGS")
 
 
 # ---------------------------------------------------------------------------------------------------- Data and prompt
@@ -215,7 +219,8 @@ def check_args(args: Args) -> None:
 
 def load_data(args: Args) -> list[list[Task]]:
     """The training, validation and reported questions."""
-    return sql_tasks.add_schemas(sql_tasks.load_splits(args), args.tables, args.schema_values, args.schema_notes)
+    splits = sql_tasks.load_splits(replace(args, data=args.data or str(SAMPLE)))
+    return sql_tasks.add_schemas(splits, args.tables, args.schema_values, args.schema_notes)
 
 
 def make_prompt(args: Args, task: Task) -> str:
@@ -225,77 +230,38 @@ def make_prompt(args: Args, task: Task) -> str:
     return prompt if args.max_turns else f"{prompt}\n{FINAL_REQUEST}"
 
 
-class Chat:
-    """A chat template, read once. Episodes then only append token IDs, as some templates rewrite earlier turns."""
-
-    def __init__(self, model: str, system_prompt: str) -> None:
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model, clean_up_tokenization_spaces=False)
-        if not tokenizer.chat_template:
-            raise ValueError(f"--model {model} has no chat template; use its instruction-tuned version")
-        turns = [("system", system_prompt), ("user", "@USER@"), ("assistant", "@MODEL@"), ("user", "@USER@")]
-        messages = [{"role": role, "content": content} for role, content in turns if content]
-        self.tokenizer = tokenizer
-        self.opening: str = tokenizer.apply_chat_template(messages[:-2], tokenize=False, add_generation_prompt=True)
-        whole = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self.control = re.compile(f"({'|'.join(map(re.escape, controls))})")
-        after_turn = self.control.split(whole.split("@MODEL@")[1], maxsplit=1)
-        if len(after_turn) < 3 or after_turn[0].strip():
-            raise ValueError(f"--model {model}: its chat template does not end a turn with a special token")
-        self.end_of_turn: int = tokenizer.convert_tokens_to_ids(after_turn[1])
-        self.between_turns: str = after_turn[2]
-
-    def encode(self, frame: str, text: str = "") -> list[int]:
-        """A piece of the template around a user's text, in which a control token stays plain text."""
-        ids = []
-        for piece in self.control.split(frame):
-            filled, plain = piece.replace("@USER@", text), not self.control.fullmatch(piece)
-            ids += self.tokenizer.encode(filled, add_special_tokens=False, split_special_tokens=plain)
-        return ids
-
-
 # --------------------------------------------------------------------------------------------- Reward and environment
 
 
+def is_right(args: Args, task: Task, answer: str) -> bool:
+    return sql.match(task.db, task.gold, answer, rule=args.reward_rule, twins=args.twins, timeout=args.sql_timeout)
+
+
 def compute_reward(args: Args, task: Task, answer: str | None) -> float:
-    """`answer` is the query in the episode's last turn, if there is one."""
+    """1 if the query in the episode's last turn gives the gold rows, 0 if it does not, and -1 if there is none."""
     if answer is None:
         return -1.0
-    right = sql.match(task.db, task.gold, answer, rule=args.reward_rule, twins=args.twins, timeout=args.sql_timeout)
-    return 1.0 if right else 0.0
+    return 1.0 if is_right(args, task, answer) else 0.0
 
 
-class Outcome(NamedTuple):
-    observation: str | None = None  # the next user message; None ends the episode
-    answer: str | None = None
-    query: str | None = None  # what the tool was asked to run
-    error: str | None = None  # if the tool replied with one
+def episode_reward(args: Args, episode: Episode) -> float:
+    """What RL maximises. To pay for fewer turns, or for a call that ran, read `episode.outcomes` here."""
+    return compute_reward(args, episode.task, episode.answer)
 
 
 def env_step(args: Args, db: Path, text: str, turn: int) -> Outcome:
     """React to the text of the model's turn, counted from 1."""
-    # One pass from the left, so that a tag inside a thought or a query is only text.
-    blocks = re.findall(r"<(think|tool_call|answer)>(.*?)</\1>", text, re.DOTALL)
-    answers = [body.split("<answer>")[-1].strip() for tag, body in blocks if tag == "answer"]
-    calls = [body for tag, body in blocks if tag == "tool_call"]
-    if answers and answers[-1]:
-        return Outcome(answer=answers[-1])
-    if "<tool_call>" not in text or turn >= args.max_turns + args.final_summary:
-        return Outcome()
+    answer, call = read_turn(text)
+    is_last_turn = turn >= args.max_turns + int(args.final_summary)
+    if call is None or is_last_turn:
+        return Outcome(answer=answer)
 
-    try:
-        call = json.loads(calls[0], strict=False)
-        query = call["arguments"]["sql_query"] if call["name"] == "execute_sql" else None
-    except (ValueError, LookupError, TypeError, RecursionError):
-        query = None
+    query = call.arguments.get("sql_query") if call.name == "execute_sql" else None
     if isinstance(query, str):
-        result = sql.execute(db, query, timeout=args.sql_timeout, max_rows=args.max_rows)
+        result = sql.execute(db, query, timeout=args.sql_timeout, max_rows=args.max_rows, strict=True)
     else:
         query, result = None, sql.Result(error=BAD_CALL)
-
-    # Escaped so that a cell cannot close the response.
-    shown = re.sub(r"<(/?tool_response>)", r"&lt;\1", sql.result_text(result, args.max_chars))
-    observation = f"<tool_response>\n{shown}\n</tool_response>"
+    observation = tool_response(sql.result_text(result, args.max_chars))
     if turn == args.max_turns:
         observation += f"\n{FINAL_REQUEST}"
     return Outcome(observation, query=query, error=result.error)
@@ -304,241 +270,128 @@ def env_step(args: Args, db: Path, text: str, turn: int) -> Outcome:
 # ------------------------------------------------------------------------------------------------------------ Rollout
 
 
-@dataclass
-class Episode:
-    task: Task
-    messages: list[dict[str, str]]  # the text, for people; training reads `ids` alone
-    ids: list[int]
-    actions: list[int] = field(default_factory=list)  # where in `ids` the model chose the token; only these are trained
-    logprobs: list[float] = field(default_factory=list)  # the sampler's, for each action
-    entropies: list[float] = field(default_factory=list)
-    turn: list[int] = field(default_factory=list)  # the tokens of the turn being written
-    outcomes: list[Outcome] = field(default_factory=list)  # of each finished turn
-    cut: bool = False  # by a token limit
-    done: bool = False
-
-    @property
-    def answer(self) -> str | None:
-        return self.outcomes[-1].answer if self.outcomes else None
+def start_episode(args: Args, chat: Chat, task: Task) -> Episode:
+    """An episode that holds only the prompt. If that is too long it is already done, with no answer."""
+    return Episode.start(task, chat, make_prompt(args, task), args.max_episode_tokens)
 
 
-def start_episodes(args: Args, chat: Chat, task: Task, count: int = 1) -> list[Episode]:
-    """Episodes that hold only the prompt. If it is too long they are already done, with no answer."""
-    prompt = make_prompt(args, task)
-    ids = chat.encode(chat.opening, prompt)
-    messages = [{"role": "system", "content": args.system_prompt}, {"role": "user", "content": prompt}]
-    return [Episode(task, list(messages), list(ids), done=len(ids) >= args.max_episode_tokens) for _ in range(count)]
+def in_threads(args: Args, function: Callable, *lists: list) -> list:
+    """Like `map`, with the queries of several items running at once."""
+    with ThreadPoolExecutor(args.sql_workers) as pool:
+        return list(pool.map(function, *lists))
 
 
-def end_turn(args: Args, chat: Chat, episode: Episode, text: str, outcome: Outcome) -> None:
-    """Close the model's turn, and append the environment's reply or end the episode."""
-    if episode.ids[-1] != chat.end_of_turn:
-        episode.ids.append(chat.end_of_turn)
-    episode.turn = []
-    episode.outcomes.append(outcome)
-    episode.messages.append({"role": "assistant", "content": text})
-    if outcome.observation is None:
-        episode.done = True
-        return
-    reply = chat.encode(chat.between_turns, outcome.observation)
-    if len(episode.ids) + len(reply) >= args.max_episode_tokens:
-        episode.cut = episode.done = True
-    else:
-        episode.ids += reply
-        episode.messages.append({"role": "user", "content": outcome.observation})
+def end_turns(args: Args, chat: Chat, episodes: list[Episode]) -> None:
+    """Give each episode's turn to the environment, and append its reply or end the episode."""
+    texts = [episode.close_turn(chat) for episode in episodes]  # not in threads, as the tokenizer is not safe there
+    outcomes = in_threads(args, lambda e, text: env_step(args, e.task.db, text, len(e.outcomes) + 1), episodes, texts)
+    for episode, outcome in zip(episodes, outcomes, strict=True):
+        episode.add_outcome(chat, outcome, args.max_episode_tokens)
 
 
-class Packed(NamedTuple):
-    ids: Tensor  # [1, slots]
-    positions: Tensor  # [1, slots]
-    owners: Tensor  # [slots], the first sequence that uses each slot
-    uses: Tensor  # [sequences, slots], bool
-    paths: list[list[int]]  # each sequence's slots, in order
+def pack(sequences: list[list[int]], cached: Tensor, dtype: torch.dtype) -> tuple[dict, list[list[int]], Tensor]:
+    """Lay sequences in one row as a prefix tree, so that what they begin with alike runs once.
 
-
-def pack(sequences: list[list[int]], starts: list[int], device: torch.device) -> Packed:
-    """Lay the tokens from `starts` on in one row, as a prefix tree: what sequences begin with alike is there once."""
-    slots: dict[tuple, int] = {}
-    ids: list[int] = []
-    positions, owners, paths = [], [], []
-    for index, (sequence, start) in enumerate(zip(sequences, starts, strict=True)):
-        parent: int | tuple = tuple(sequence[:start])
-        path = []
+    "a b c" and "a b d" become the row "a b c d", with the positions 0 1 2 2 and the paths [0, 1, 2] and [0, 1, 3].
+    `cached` is [sequences, slots], and marks the slots that hold each sequence's earlier tokens. Returns the model's
+    inputs for the other tokens, each sequence's path through them, and `cached` as it will be after the pass.
+    """
+    slots: dict[tuple, int] = {}  # from (what came before, token) to slot
+    nodes: list[tuple[int, int, int]] = []
+    paths = []
+    for index, (sequence, start) in enumerate(zip(sequences, cached.sum(dim=1).tolist(), strict=True)):
+        path: list[int] = []
         for position, token in enumerate(sequence[start:], start):
-            if (parent, token) not in slots:
-                slots[parent, token] = len(ids)
-                ids.append(token)
-                positions.append(position)
-                owners.append(index)
-            parent = slots[parent, token]
-            path.append(parent)
+            key = (path[-1] if path else tuple(sequence[:start]), token)
+            if key not in slots:
+                slots[key] = len(nodes)
+                nodes.append((token, position, index))
+            path.append(slots[key])
         paths.append(path)
-    uses = torch.zeros(len(sequences), len(ids), dtype=torch.bool)
+
+    ids, positions, owners = torch.tensor(nodes, device=cached.device).T
+    uses = cached.new_zeros(len(sequences), len(nodes))
     for index, path in enumerate(paths):
         uses[index, path] = True
-    tensor = partial(torch.tensor, device=device)
-    return Packed(tensor([ids]), tensor([positions]), tensor(owners), uses.to(device), paths)
+    visible = torch.cat([cached[owners], uses[owners].tril()], dim=1)  # a token sees its own sequence's past
+    mask = torch.where(visible, 0.0, -torch.inf).to(dtype)
+    inputs = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": mask[None, None]}
+    return inputs, paths, torch.cat([cached, uses], dim=1)
 
 
-def forward_packed(model: Any, packed: Packed, dtype: torch.dtype, cache: Any = None, seen: Any = None) -> Tensor:
-    """Hidden states, [slots, width]. A token sees its own sequence's earlier slots, and those `seen` in the cache."""
-    visible = packed.uses[packed.owners].tril()
-    if cache is not None:
-        visible = torch.cat([seen[packed.owners], visible], dim=1)
-    mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)[None, None]
-    inputs = {"input_ids": packed.ids, "position_ids": packed.positions, "attention_mask": mask}
-    usual = model.config._attn_implementation
-    model.config._attn_implementation = "cleantune_cpu" if mask.is_cpu else usual
-    hidden = model.base_model(**inputs, cache=cache, use_cache=cache is not None).last_hidden_state[0]
-    model.config._attn_implementation = usual
-    return hidden
+def split_by_tokens(episodes: list[Episode], budget: int, reserve: int = 0) -> list[list[Episode]]:
+    """Batches of episodes that begin alike, and pack into `budget` tokens with `reserve` more for each.
 
-
-def cpu_attention(_: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float, **__: Any) -> tuple:
-    """Faster on a CPU than PyTorch's masked attention, because a block of queries skips the keys after it."""
-    query, key, value = query[0] * scaling, key[0].to(mask.dtype), value[0]  # [heads, slots, width]
-    heads, length, width = query.shape
-    blocks = []
-    for start in range(0, length, 128):
-        end = key.shape[1] - length + start + 128
-        block = query[:, start : start + 128].reshape(len(key), -1, width)  # the heads that share a key head, as one
-        scores = (block @ key[:, :end].mT).unflatten(1, (heads // len(key), -1)) + mask[0, 0, start : start + 128, :end]
-        blocks.append((scores.softmax(dim=-1).flatten(1, 2) @ value[:, :end]).view(heads, -1, value.shape[-1]))
-    return torch.cat(blocks, dim=1).transpose(0, 1)[None], None
-
-
-transformers.AttentionInterface.register("cleantune_cpu", cpu_attention)
-
-
-def split_by_tokens(episodes: Sequence[Episode], budget: int, reserve: int = 0) -> list[list[int]]:
-    """Batches of indices that pack into `budget` tokens, with `reserve` more for each, and repeat the fewest tokens.
-
-    A batch always has half the budget left after its first episode, or a long prompt would not be shared.
+    A batch's first episode is free, or a prompt longer than the budget would never be shared.
     """
-    order = sorted(range(len(episodes)), key=lambda index: episodes[index].ids)  # like prefixes become neighbours
-    ids = [episodes[index].ids for index in order]
-    shared = [len(os.path.commonprefix(pair)) for pair in itertools.pairwise([[], *ids])]
-    best: dict[int, tuple[int, list]] = {len(ids): (0, [])}  # from each episode on: the tokens repeated, the batches
-    for start in reversed(range(len(ids))):
-        used, limit, ends = shared[start], max(budget, len(ids[start]) + reserve + budget // 2), []
-        for end in range(start, len(ids)):
-            used += len(ids[end]) - shared[end] + reserve
-            if used > limit:
-                break
-            ends.append(end + 1)
-        end = min(reversed(ends), key=lambda end: best[end][0])
-        best[start] = shared[start] + best[end][0], [order[start:end], *best[end][1]]
-    return best[0][1]
-
-
-class CacheLayer(transformers.DynamicLayer):
-    """It appends into spare room, where the usual layer copies all that it holds on every pass."""
-
-    room: Tensor | None = None  # [keys and values, 1, heads, slots, width]
-
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        used, new = self.get_seq_length(), torch.stack([key_states, value_states])
-        total = used + new.shape[3]
-        if self.room is None or total > self.room.shape[3]:
-            self.room = new.new_empty(*new.shape[:3], total + total // 4, new.shape[4])
-            if used and self.keys is not None and self.values is not None:
-                self.room[..., :used, :] = torch.stack([self.keys, self.values])
-        self.room[..., used:total, :] = new
-        self.keys, self.values = self.room[..., :total, :]
-        self.is_initialized = True
-        return self.keys, self.values
-
-
-def guess(ids: list[int], count: int) -> list[int]:
-    """Up to `count` tokens that may come next: those that followed the last three when they were last seen."""
-    for end in range(len(ids) - 1, 2, -1) if count > 0 else []:
-        if ids[end - 3 : end] == ids[-3:]:
-            return ids[end : end + count]
-    return []
-
-
-def sample(logits: Tensor, count: int, temperature: float, rng: random.Random) -> tuple[list, list, list]:
-    """For each row: `count` tokens (the likeliest at temperature 0), their log-probabilities, and its entropy."""
-    logprobs = (logits.float() / (temperature or 1.0)).log_softmax(dim=-1)
-    probs = logprobs.exp()
-    if temperature:  # the inverse CDF takes one random number a draw, where torch.multinomial takes one a token
-        cdf = probs.cumsum(dim=-1)
-        draws = 1 - torch.rand(len(cdf), count, generator=torch.Generator().manual_seed(rng.getrandbits(63)))
-        tokens = torch.searchsorted(cdf, draws.to(cdf.device) * cdf[:, -1:])
-    else:
-        tokens = logprobs.argmax(dim=-1, keepdim=True).expand(-1, count)
-    return tokens.tolist(), logprobs.gather(1, tokens).tolist(), (-probs.mul_(logprobs).sum(dim=-1)).tolist()
+    batches: list[list[Episode]] = []
+    used = 0
+    for episode in sorted(episodes, key=lambda episode: episode.ids):
+        previous = batches[-1][-1].ids if batches else []
+        used += len(episode.ids) - len(os.path.commonprefix([previous, episode.ids])) + reserve
+        if not batches or used > budget:
+            batches.append([])
+            used = 0  # the free episode
+        batches[-1].append(episode)
+    return batches
 
 
 @torch.inference_mode()
-def rollout(
-    args: Args, model: Any, chat: Chat, episodes: list[Episode], temperature: float, rng: random.Random
-) -> float:
-    """Play the episodes to their end, in place. Returns the seconds spent waiting for SQL.
+def rollout(args: Args, model: PreTrainedModel, chat: Chat, episodes: list[Episode], temperature: float) -> float:
+    """Play the episodes to their end, in place; greedily at temperature 0. Returns the seconds spent on SQL.
 
     All running episodes live in one packed row with one cache. Each pass feeds whatever they have gained (a prompt, a
     sampled token or a tool's reply), so there is no padding, and no episode waits for another's turn to end.
     """
-    stops = {chat.end_of_turn, chat.tokenizer.eos_token_id, *np.ravel(model.generation_config.eos_token_id)}
-    todo = [episode for episode in episodes if not episode.done]
-    room, reserve = args.rollout_tokens // 2, 64  # a batch joins when half is free; an episode is expected to grow
-    waiting = split_by_tokens(todo, room, reserve)
+    chat.stops.update(np.ravel(model.generation_config.eos_token_id))
+    half, growth = args.rollout_tokens // 2, 64  # a batch fills half the cache, once each episode has grown this much
+    waiting = split_by_tokens([episode for episode in episodes if not episode.done], half, reserve=growth)
     running: list[Episode] = []
-    cache: Any = transformers.Cache(layer_class_to_replicate=CacheLayer)
-    seen = torch.zeros(0, 0, dtype=torch.bool, device=model.device)  # [running, cached slots]: whose each slot is
+    cache = transformers.DynamicCache()
+    cached = torch.zeros(0, 0, dtype=torch.bool, device=model.device)  # [running, slots]
     sql_seconds = 0.0
-    bar = tqdm(desc="episodes", total=len(todo), delay=30, leave=False, disable=RANK > 0)
-    with bar, ThreadPoolExecutor(args.sql_workers) as pool:
-        while waiting or running:
-            if waiting and seen.shape[1] + reserve * len(running) <= room:
-                running += [todo[index] for index in waiting.pop()]
-                seen = torch.cat([seen, seen.new_zeros(len(running) - len(seen), seen.shape[1])])
-            # A pass costs little more for 32 tokens than for one, so spare room goes to guesses at what follows.
-            spare = 32 // len({tuple(episode.ids) for episode in running}) - 1
-            sequences = [episode.ids + guess(episode.ids, spare) for episode in running]
-            packed = pack(sequences, seen.sum(dim=1).tolist(), model.device)
-            hidden = forward_packed(model, packed, model.dtype, cache, seen)
-            tails = []  # for each episode, the slots of its last token and of its guesses
-            for episode, sequence, path in zip(running, sequences, packed.paths, strict=True):
-                tails.append(path[len(episode.ids) - len(sequence) - 1 :])
-            slots = sorted(set().union(*tails))
-            logits = model.get_output_embeddings()(hidden[slots])
-            tokens, logprobs, entropies = sample(logits, len(running), temperature, rng)
+    bar = tqdm(desc="episodes", total=sum(map(len, waiting)), delay=30, leave=False)
+    while waiting or running:
+        # A whole batch joins at once, since only episodes that join together share their prompts.
+        if waiting and cached.shape[1] + growth * len(running) <= half:
+            running += waiting.pop()
+            cached = torch.cat([cached, cached.new_zeros(len(running) - len(cached), cached.shape[1])])
 
-            ended = []
-            for index, (episode, tail) in enumerate(zip(running, tails, strict=True)):
-                # Every token is sampled as usual. A guess that it confirms only means that the next logits are ready.
-                while tail and episode.ids == sequences[index][: len(episode.ids)]:
-                    row = slots.index(tail.pop(0))
-                    episode.actions.append(len(episode.ids))
-                    episode.ids.append(tokens[row][index])
-                    episode.turn.append(tokens[row][index])
-                    episode.logprobs.append(logprobs[row][index])
-                    episode.entropies.append(entropies[row])
-                    stopped = episode.ids[-1] in stops
-                    full = len(episode.turn) >= args.max_turn_tokens or len(episode.ids) >= args.max_episode_tokens
-                    if stopped or full:
-                        episode.cut |= not stopped
-                        ended.append((episode, chat.tokenizer.decode(episode.turn[:-1] if stopped else episode.turn)))
-                        break
-                packed.uses[index, tail] = False  # the guesses that went unused
-            seen = torch.cat([seen, packed.uses], dim=1)
+        # Sample one token for each episode.
+        inputs, paths, cached = pack([episode.ids for episode in running], cached, model.dtype)
+        last = torch.tensor([path[-1] for path in paths], device=model.device)
+        logits = model(**inputs, cache=cache, use_cache=True, logits_to_keep=last).logits[0]  # [running, vocabulary]
+        logprobs = (logits.float() / (temperature or 1.0)).log_softmax(dim=1)
+        entropies = torch.special.entr(logprobs.exp()).sum(dim=1)
+        if entropies.isnan().any():
+            sys.exit(DIVERGED)
+        cdf = logprobs.exp().cumsum(dim=1)  # inverting it takes one random number a row; multinomial takes one a token
+        drawn = torch.searchsorted(cdf, (1 - torch.rand(len(cdf), 1).to(cdf.device)) * cdf[:, -1:])[:, 0]
+        tokens = drawn if temperature else logprobs.argmax(dim=1)
+        chosen = logprobs[range(len(running)), tokens].tolist()
+        ended = []
+        for episode, token, logprob, entropy in zip(running, tokens.tolist(), chosen, entropies.tolist(), strict=True):
+            episode.add_action(token, logprob, entropy)
+            limit = min(episode.turn_start + args.max_turn_tokens, args.max_episode_tokens)
+            if token in chat.stops or len(episode.ids) >= limit:
+                episode.cut |= token not in chat.stops
+                ended.append(episode)
+        start = time.perf_counter()
+        end_turns(args, chat, ended)
+        sql_seconds += time.perf_counter() - start
+        bar.update(sum(episode.done for episode in ended))
 
-            start = time.perf_counter()
-            jobs = [pool.submit(env_step, args, e.task.db, text, len(e.outcomes) + 1) for e, text in ended]
-            for (episode, text), job in zip(ended, jobs, strict=True):
-                end_turn(args, chat, episode, text, job.result())
-            sql_seconds += time.perf_counter() - start
-
-            seen = seen[[index for index, episode in enumerate(running) if not episode.done]]
-            bar.update(len(running) - len(seen))
-            running = [episode for episode in running if not episode.done]
-            keep = seen.any(dim=0).nonzero()[:, 0]
-            if len(keep) < 0.9 * seen.shape[1]:  # free the slots that no one uses any more
-                seen = seen[:, keep]
-                for layer in cache.layers:
-                    layer.keys, layer.values = layer.keys.index_select(2, keep), layer.values.index_select(2, keep)
-                    layer.room = None
+        # Finished episodes leave. If the rest have outgrown the cache, they go back to wait, in smaller batches.
+        stay = [index for index, episode in enumerate(running) if not episode.done]
+        unfed = sum(len(running[index].ids) for index in stay) - cached[stay].sum()  # the next pass adds these tokens
+        if stay and cached.shape[1] + unfed - len(running[stay[0]].ids) > args.rollout_tokens:  # the first is free
+            waiting += split_by_tokens([running[index] for index in stay], half, reserve=growth)
+            stay = []
+        if len(stay) < len(running):
+            used = cached[stay].any(dim=0)
+            running, cached = [running[index] for index in stay], cached[stay][:, used]
+            for layer in cache.layers:
+                layer.keys, layer.values = layer.keys[:, :, used], layer.values[:, :, used]  # type: ignore
     return sql_seconds
 
 
@@ -571,348 +424,80 @@ def grpo_loss(
     return loss, {"kl": kl, "clip_fraction": (clipped > unclipped).float()}
 
 
-def pad(rows: Sequence[Sequence[float]], device: torch.device) -> Tensor:
+def pad(rows: list[list[float]], device: torch.device) -> Tensor:
     return torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(device)
 
 
-def action_logprobs(args: Args, model: Any, episodes: list[Episode], temperature: float) -> tuple[Tensor, Tensor]:
-    """The log-probabilities of the episodes' actions, and a mask for the padding: both [episodes, tokens]."""
+def action_logprobs(args: Args, model: PreTrainedModel, batch: list[Episode], temperature: float) -> Tensor:
+    """The log-probabilities of the episodes' actions, [episodes, tokens], padded with 0."""
 
-    def pick(hidden: Tensor, targets: Tensor) -> Tensor:
-        logits = model.get_output_embeddings()(hidden).float() / temperature
-        return -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    def pick(logits: Tensor, tokens: Tensor) -> Tensor:
+        return -torch.nn.functional.cross_entropy(logits.float() / temperature, tokens, reduction="none")
 
-    packed = pack([episode.ids[: episode.actions[-1]] for episode in episodes], [0] * len(episodes), model.device)
-    choices: dict[tuple[int, int], int] = {}  # (the slot that predicts, the token chosen), each scored once
-    rows = []
-    for episode, path in zip(episodes, packed.paths, strict=True):
-        rows.append([choices.setdefault((path[at - 1], episode.ids[at]), len(choices)) for at in episode.actions])
-    slots, targets = torch.tensor(list(choices), device=model.device).T
-    _, dtype = choose_hardware(args)
-
-    @torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False)
-    def forward() -> Tensor:
-        hidden = forward_packed(model, packed, dtype)[slots]
-        # Logits are large: of all chunks but the last, the backward pass makes them again rather than keep them.
-        size = LOGITS_AT_ONCE // model.config.vocab_size
-        *chunks, last = zip(hidden.split(size), targets.split(size), strict=True)
-        return torch.cat([*(checkpoint(pick, *chunk, use_reentrant=False) for chunk in chunks), pick(*last)])
-
-    logprobs = model.unsharded(forward) if hasattr(model, "unsharded") else forward()  # see `shard`
-    mask = pad([[1.0] * len(row) for row in rows], model.device)
-    return logprobs[pad(rows, model.device)] * mask, mask
+    device, dtype = choose_hardware(args)
+    no_cache = torch.zeros(len(batch), 0, dtype=torch.bool, device=device)
+    inputs, paths, _ = pack([episode.ids[: episode.actions[-1]] for episode in batch], no_cache, dtype)
+    choices = []  # for each action, the slot that predicts it and the token chosen
+    for episode, path in zip(batch, paths, strict=True):
+        choices += [(path[at - 1], episode.ids[at]) for at in episode.actions]
+    distinct, rows = torch.tensor(choices).unique(dim=0, return_inverse=True)
+    slots, tokens = distinct.to(device).T
+    with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False):
+        logits = model(**inputs, use_cache=False, logits_to_keep=slots).logits[0]  # [distinct, vocabulary]
+    # A softmax over the vocabulary is large, so the backward pass makes it again, a chunk at a time.
+    chunks = zip(logits.split(256), tokens.split(256), strict=True)
+    logprobs = torch.cat([checkpoint(pick, *chunk, use_reentrant=False) for chunk in chunks])
+    by_episode = logprobs[rows].split([len(episode.actions) for episode in batch])
+    return torch.nn.utils.rnn.pad_sequence(list(by_episode), batch_first=True)
 
 
-@torch.no_grad()
-def reference_logprobs(args: Args, policy: Any, reference: Any, episodes: list[Episode]) -> Tensor:
-    """With LoRA there is no second model: the reference is the policy with its adapters off."""
-    adapted = [layer for layer in policy.modules() if hasattr(layer, "lora_A")]
-    for layer in adapted:
-        layer.set_scale("default", 0)
-    logprobs, _ = action_logprobs(args, policy if adapted else reference, episodes, args.temperature)
-    for layer in adapted:
-        layer.set_scale("default", 1)
-    return logprobs
-
-
-def optimizer_step(args: Args, optimizer: torch.optim.Optimizer) -> float:
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    norm = torch.nn.utils.clip_grad_norm_(weights, args.max_grad_norm, error_if_nonfinite=True)
+def optimizer_step(args: Args, optimizer: Optimizer, learning_rate: float) -> float:
+    (group,) = optimizer.param_groups
+    group["lr"] = learning_rate
+    norm = torch.nn.utils.clip_grad_norm_(group["params"], args.max_grad_norm).item()
+    if not np.isfinite(norm):
+        sys.exit(DIVERGED)
     optimizer.step()
     optimizer.zero_grad()
-    return norm.item()
-
-
-def sft_update(args: Args, policy: Any, optimizer: Any, episodes: list[Episode]) -> dict[str, float]:
-    episodes = [episode for episode in episodes if episode.actions]
-    total_tokens = sum(len(episode.actions) for episode in episodes)
-    total_loss = 0.0
-    for indices, weight in deal(split_by_tokens(episodes, args.micro_batch_tokens)):
-        logprobs, _ = action_logprobs(args, policy, [episodes[index] for index in indices], temperature=1.0)
-        loss = -logprobs.sum() / total_tokens * weight
-        loss.backward()
-        total_loss += loss.item()
-    return {"losses/sft": average(total_loss), "losses/grad_norm": optimizer_step(args, optimizer)}
-
-
-def grpo_update(
-    args: Args, policy: Any, reference: Any, optimizer: Any, episodes: list[Episode], advantages: Tensor
-) -> dict[str, float]:
-    """All the updates on one rollout. Returns the mean of their statistics."""
-    totals = len(episodes), sum(len(episode.actions) for episode in episodes)
-    if args.kl_coef == 0:  # an episode with no advantage has no gradient either
-        episodes = [episode for episode, advantage in zip(episodes, advantages, strict=True) if advantage != 0]
-        advantages = advantages[advantages != 0]
-    trained_tokens = sum(len(episode.actions) for episode in episodes)
-    stats = dict.fromkeys(["loss", "kl", "clip_fraction", "sampler_gap", "grad_norm"], 0.0)
-    old, ref = {}, {}
-    for epoch in range(args.update_epochs):
-        for number, (indices, weight) in enumerate(deal(split_by_tokens(episodes, args.micro_batch_tokens))):
-            batch = [episodes[index] for index in indices]
-            if epoch == 0 and args.kl_coef:
-                ref[number] = reference_logprobs(args, policy, reference, batch)
-            logprobs, mask = action_logprobs(args, policy, batch, args.temperature)
-            if epoch == 0:  # the weights are still those that sampled, so the old policy needs no pass of its own
-                old[number] = logprobs.detach()
-                ref.setdefault(number, old[number])
-            advantage = advantages[indices, None].to(mask.device)
-            loss, per_token = grpo_loss(args, logprobs, old[number], ref[number], mask, advantage, *totals)
-            (loss * weight).backward()
-            stats["loss"] += loss.item() * weight
-            per_token["sampler_gap"] = (old[number] - pad([episode.logprobs for episode in batch], mask.device)).abs()
-            for name, values in per_token.items():
-                stats[name] += (values * mask).sum().item() / trained_tokens * weight
-        stats["grad_norm"] += optimizer_step(args, optimizer)
-    return {f"losses/{name}": average(total) / args.update_epochs for name, total in stats.items()}
+    return norm
 
 
 # --------------------------------------------------------------------------------------------------------- Evaluation
 
 
-def describe_episodes(episodes: list[Episode]) -> dict[str, float]:
-    entropies = [entropy for episode in episodes for entropy in episode.entropies]
-    return {
-        "turns": float(np.mean([len(episode.outcomes) for episode in episodes])),
-        "tool_errors": float(np.mean([sum(bool(each.error) for each in episode.outcomes) for episode in episodes])),
-        "no_answer": float(np.mean([episode.answer is None for episode in episodes])),
-        "cut": float(np.mean([episode.cut for episode in episodes])),
-        "length": len(entropies) / len(episodes),
-        "entropy": sum(entropies) / max(1, len(entropies)),
-    }
+def evaluate(args: Args, model: PreTrainedModel, chat: Chat, tasks: list[Task], samples: int = 0) -> dict:
+    """Play each question `samples` times, or with none once greedily. Returns a summary, the records and the time."""
+    start = time.perf_counter()
+    groups = [[start_episode(args, chat, task) for _ in range(samples or 1)] for task in tasks]
+    torch.manual_seed(args.seed)
+    rollout(args, model, chat, [episode for group in groups for episode in group], args.temperature if samples else 0)
+    records = in_threads(args, lambda group: sql_scores.judge(group, args.twins, args.sql_timeout), groups)
+    return sql_scores.summarise(groups, records, seconds=time.perf_counter() - start)
 
 
-def measure(args: Args, groups: list[list[Episode]]) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """A summary, and a record of each question, from the finished episodes of all processes."""
-
-    def judge(group: list[Episode]) -> dict[str, Any]:
-        task = group[0].task
-
-        def matches(query: str | None, twins: int = 0) -> bool:
-            return sql.match(task.db, task.gold, query or "", rule=task.rule, twins=twins, timeout=args.sql_timeout)
-
-        played: list[dict[str, Any]] = []
-        for episode in group:
-            first = episode.outcomes[0] if episode.outcomes else Outcome()
-            scores = {"score": matches(episode.answer), "guarded": matches(episode.answer, args.twins)}
-            scores["first_query"] = matches(first.answer or first.query)
-            played.append({"messages": episode.messages[2:], "answer": episode.answer, "cut": episode.cut} | scores)
-            played[-1]["rows"] = sql.fingerprint(task.db, episode.answer or "", args.sql_timeout)
-        means = {name: float(np.mean([episode[name] for episode in played])) for name in scores}
-        record: dict[str, Any] = {"question": task.question, "db_id": task.db.stem, "difficulty": task.difficulty}
-        record |= {"input": group[0].messages[:2], "output": played, "reference": task.gold}
-        return record | {"scores": means | {f"pass@{len(group)}": float(means["score"] > 0)}}
-
-    with ThreadPoolExecutor(args.sql_workers) as pool:
-        records, groups = gather(list(pool.map(judge, groups))), gather(groups)
-    summary = {name: float(np.mean([record["scores"][name] for record in records])) for name in records[0]["scores"]}
-    summary |= describe_episodes(list(itertools.chain(*groups)))
-    return summary | {"too_long": sum(not group[0].outcomes for group in groups)}, records
-
-
-def evaluate(
-    args: Args, model: Any, chat: Chat, tasks: list[Task], samples: int = 0
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """Play each question `samples` times, or with none once greedily."""
-    groups = [start_episodes(args, chat, task, samples or 1) for task in share(tasks)]
-    temperature, rng = args.temperature if samples else 0.0, sampling_rng(args, "eval")
-    rollout(args, model, chat, list(itertools.chain(*groups)), temperature, rng)
-    return measure(args, groups)
-
-
-def paired_gain(before: list[float], after: list[float]) -> dict[str, float]:
-    """The mean difference, with a 95% bootstrap interval over examples."""
-    differences = np.array(after) - np.array(before)
-    rng = np.random.default_rng(0)
-    means = [rng.choice(differences, len(differences)).mean() for _ in range(10_000)]
-    low, high = np.percentile(means, [2.5, 97.5])
-    return {"mean": float(differences.mean()), "low": float(low), "high": float(high)}
-
-
-def report(args: Args, chat: Chat, tasks: list[Task], run_dir: Path, history: list, tracker: Any) -> dict[str, Any]:
-    """Score each stage on the reported split, once all training is over, and write the results."""
-    stages = {"base": args.model} if args.sft_steps and args.eval_base else {}
-    stages |= {"sft": str(run_dir / "sft"), "rl": str(run_dir / "model")}
+def report(args: Args, run: "Run", chat: Chat, tasks: list[Task]) -> dict:
+    """Score each stage on the reported split. scored/ keeps its outputs, so that an extended run reuses them."""
+    run.stopping = True  # there is no step left to save, so Ctrl-C now acts at once
+    is_demo = not args.data and args.model == Args.model
+    stages = {"base": (args.model, "base")} if args.sft_steps and args.eval_base and not is_demo else {}
+    stages |= {"sft": (f"{run.dir}/sft", "step_0"), "rl": (f"{run.dir}/model", f"step_{run.kept_step()}")}
     scored = {}
-    for stage, source in ({"model": args.model} if args.eval_only else stages).items():
-        name = {"sft": "step_0", "rl": f"step_{args.total_steps}"}.get(stage, stage)
-        file = run_dir / "scored" / f"{name}.json"
-        if not file.exists():  # so each set of weights meets the reported split once, also when a run is extended
+    for stage, (source, name) in ({"model": (args.model, "model")} if args.eval_only else stages).items():
+        file = run.dir / "scored" / f"{name}.json"
+        if not file.exists():
             print(f"scoring {stage} on {len(tasks)} held-out questions")
-            start = time.perf_counter()
-            model = load_model(source, *choose_hardware(args))
-            summary, records = evaluate(args, model, chat, tasks, args.eval_samples)
-            on_first(write_json, file, {"summary": summary, "records": records, "seconds": time.perf_counter() - start})
-        scored[stage] = read_json(file)
-    if RANK > 0:
-        return {}
-
-    records = scored[stage]["records"]
-    write_lines(run_dir / "predictions.jsonl", map(json.dumps, records))
-    sql_tasks.write_for_spider(run_dir, tasks, [record["output"][0]["answer"] for record in records])
-    results: dict[str, Any] = {"metric": "execution_accuracy", "rule": tasks[0].rule, "n": len(tasks)}
-    results["scores"] = {stage: scored[stage]["summary"]["score"] for stage in scored}
+            result = evaluate(args, load_model(source, *choose_hardware(args)), chat, tasks, args.eval_samples)
+            files.write_json(file, result)
+        scored[stage] = tables.read_object(file)
+    records = scored["model" if args.eval_only else "rl"]["records"]
+    sql_tasks.write_for_spider(run.dir, tasks, [record["output"][0]["answer"] for record in records])
     if not args.eval_only:
-        before, after = ([record["scores"]["score"] for record in scored[stage]["records"]] for stage in ("sft", "rl"))
-        results["gain"] = paired_gain(before, after)
-    results["seconds"] = {part: sum(row.get(f"time/{part}", 0) for row in history) for part in ("sft", "rl", "val")}
-    results["seconds"]["eval"] = sum(scored[stage]["seconds"] for stage in scored)
-    results["details"] = {stage: scored[stage]["summary"] for stage in scored}
-    write_json(run_dir / "results.json", results | {"total_steps": args.total_steps})
-    if tracker:
-        tracker.summary.update({f"results/{stage}": score for stage, score in results["scores"].items()})
-    log_samples(args, tracker, "results/samples", args.total_steps, scored[stage]["records"])
-    return print_results(run_dir)
-
-
-def print_results(run_dir: Path) -> dict[str, Any]:
-    results = read_json(run_dir / "results.json")
-    names = [name for name in next(iter(results["details"].values())) if name.startswith(PRINTED)]
-    print(f"\n{results['metric']} on {results['n']} held-out examples, in {run_dir}")
-    print(" " * 10 + "".join(f"{name:>13}" for name in names))
-    for stage, summary in results["details"].items():
-        print(f"{stage:<10}" + "".join(f"{summary[name]:>13.4f}" for name in names))
-    if "gain" in results:
-        print("gain{mean:>+19.4f}  (95% interval {low:+.4f} to {high:+.4f})".format(**results["gain"]))
-    return results
-
-
-# -------------------------------------------------------------------------------------------- Many processes, and LoRA
-
-
-def start_processes(args: Args) -> None:
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    backend = "nccl" if choose_hardware(args)[0].type == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=timedelta(hours=4))  # one process may sample far longer than another
-
-
-def share(items: list) -> list:
-    """This process's stretch of the items. It may be empty."""
-    return items[len(items) * RANK // PROCESSES : len(items) * (RANK + 1) // PROCESSES]
-
-
-def gather(items: list) -> list:
-    """The items of all processes, in order. Each must call it."""
-    parts = [items] * PROCESSES
-    if PROCESSES > 1:
-        dist.all_gather_object(parts, items)
-    return list(itertools.chain(*parts))
-
-
-def average(value: float) -> float:
-    return sum(gather([value])) / PROCESSES
-
-
-def on_first(function: Callable, *given: Any) -> Any:
-    """Call it in the first process alone, while the others wait. All get its result."""
-    return gather([function(*given)] if RANK == 0 else [])[0]
-
-
-def deal(batches: list[list[int]]) -> list[tuple[list[int], int]]:
-    """This process's micro-batches, each with a weight that undoes FSDP's mean over processes.
-
-    All processes must make as many passes, so one that is short repeats an episode with no weight.
-    """
-    dealt = [(batch, PROCESSES) for batch in batches] + [([0], 0)] * (-len(batches) % PROCESSES)
-    return dealt[RANK::PROCESSES]
-
-
-def sampling_rng(args: Args, purpose: str) -> random.Random:
-    return random.Random(f"{args.seed} {purpose} {RANK}" if RANK else f"{args.seed} {purpose}")
-
-
-def shard(model: Any, device: torch.device) -> Any:
-    """Move a model to the device, or with many processes a slice of each weight to each."""
-    if PROCESSES == 1:
-        return model.to(device)
-    mesh = dist.init_device_mesh(device.type, (PROCESSES,))
-    for layer in model.modules():
-        if isinstance(layer, transformers.GradientCheckpointingLayer):
-            fsdp.fully_shard(layer, mesh=mesh)
-    fsdp.fully_shard(model, mesh=mesh)
-    model.unsharded = lambda function: function()  # FSDP gathers the embeddings and the head around this call
-    fsdp.register_fsdp_forward_method(model, "unsharded")
-    return model
-
-
-def load_policy(args: Args, source: str | Path) -> tuple[Any, Any]:
-    """A model to train, and its optimiser. With LoRA its adapters are new."""
-    policy = load_model(source, torch.device("cpu"), torch.float32)
-    if args.lora_rank:
-        import peft
-
-        torch.manual_seed(args.seed)
-        config = peft.LoraConfig(r=args.lora_rank, lora_alpha=LORA_SCALE * args.lora_rank, target_modules="all-linear")
-        peft.inject_adapter_in_model(config, policy).eval()
-    policy = shard(policy, choose_hardware(args)[0])
-    if args.activation_checkpointing:
-        checkpoint_layers(policy)
-    return policy, torch.optim.AdamW(trained_weights(policy).values(), weight_decay=0.0, fused=True)
-
-
-def trained_weights(policy: Any) -> dict[str, Tensor]:
-    return {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """A sharded tensor in one piece. Each process must call it."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-@torch.no_grad()
-def copy_weights(policy: Any, model: Any) -> None:
-    """Into a plain model, with any adapters merged. A process that needs no copy passes None."""
-    source, target = policy.state_dict(), model.state_dict() if model else {}
-    for name in [name for name in source if ".lora_" not in name]:
-        weight = whole(source[name])
-        if name.endswith("base_layer.weight"):
-            a, b = (whole(source[name.replace("base_layer", f"{part}.default")]) for part in ("lora_A", "lora_B"))
-            weight = weight + LORA_SCALE * b @ a
-        if model:
-            target[name.replace("base_layer.", "")].copy_(weight)
-
-
-def save_policy(args: Args, path: Path, policy: Any, chat: Chat) -> None:
-    model = load_model(args.model, torch.device("cpu"), torch.float32) if RANK == 0 else None
-    copy_weights(policy, model)
-    on_first(save_model, path, model, chat.tokenizer)
-
-
-@torch.no_grad()
-def save_checkpoint(path: Path, history: list, policy: Any, optimizer: Any) -> None:
-    """Whole tensors, so that any number of processes can resume from it."""
-
-    def collect(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        joined = ((name, whole(tensor)) for name, tensor in tensors.items())
-        return {name: tensor.detach().cpu() for name, tensor in joined if RANK == 0}
-
-    weights = trained_weights(policy)
-    moments = {name: collect(optimizer.state.get(weight, {})) for name, weight in weights.items()}
-    state = {"history": history, "policy": collect(weights), "optimizer": moments}
-    on_first(write_file, path, lambda new: torch.save(state, new))
-
-
-@torch.no_grad()
-def load_checkpoint(path: Path, policy: Any, optimizer: Any) -> list[dict[str, float]]:
-    """Returns the history."""
-
-    def like(weight: Tensor, tensor: Tensor) -> Tensor:
-        if isinstance(weight, DTensor) and tensor.ndim:  # Adam's step count is not sharded
-            tensor = distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
-        return tensor.to(weight.device, copy=True)
-
-    state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    for name, weight in trained_weights(policy).items():
-        weight.copy_(like(weight, state["policy"][name]))
-        optimizer.state[weight] = {key: like(weight, tensor) for key, tensor in state["optimizer"][name].items()}
-    return state["history"]
+        print(sql_scores.show_change(scored["sft"]["records"], records))
+    run.write_results(sql_scores.collect(scored, run.history, tasks[0].rule), records)
+    return sql_scores.print_results(run.dir)
 
 
 # ----------------------------------------------------------------------------------------------------------- Plumbing
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
@@ -927,329 +512,387 @@ def parse_args(argv: list[str] | None = None) -> Args:
                 words += [item.strip(" '\"") for item in part[1:-1].split(",") if item]
             else:
                 words.append(part)
-    return tyro.cli(Args, args=words, description=__doc__)
+    # A run's own flags stand in for those that are left out, except that --no-report holds for one command.
+    run_dir = tyro.cli(Args, args=words, description=__doc__).run_dir
+    saved = read_config(run_dir).get("args", {}) if run_dir else {}
+    known = {name: saved[name] for name in vars(Args()) if name in saved and name != "report"}
+    return tyro.cli(Args, args=words, default=Args(**known))
 
 
 def choose_hardware(args: Args) -> tuple[torch.device, torch.dtype]:
-    best = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    best = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     try:
         device = torch.empty(0, device=args.device or best).device
     except (RuntimeError, AssertionError, ImportError):
         raise ValueError(f"--device {args.device} is not available here; try {best}") from None
-    if device.type == "cuda":
-        fast = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:  # without its own instructions, bf16 is slower than fp32
-        fast = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    cpu = torch.cpu.get_capabilities()
+    # This sends fp32 products to oneDNN, which is twice as fast as MKL on AMD's CPUs. Only AMX would round them.
+    if cpu.get("avx512_f") and not cpu.get("amx_bf16"):
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
+    fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    fast |= device.type == "cpu" and cpu.get("avx512_bf16", False)  # without such instructions, bf16 is the slower
     return device, torch.bfloat16 if args.precision == "bf16" or (args.precision == "auto" and fast) else torch.float32
 
 
-def load_model(source: str | Path, device: torch.device, dtype: torch.dtype) -> Any:
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+def load_model(source: str | Path, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+    gc.collect()  # frees the last stage's model first
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
     return model.to(device).eval()  # dropout stays off in training too, or the ratio would be noise
 
 
 @torch.no_grad()
-def check_model(args: Args, model: Any) -> None:
+def check_model(args: Args, model: PreTrainedModel) -> None:
     """Refuse a model that a packed row would silently get wrong, such as one with recurrent layers or ALiBi."""
     for name in ("max_position_embeddings", "sliding_window"):
         if (limit := getattr(model.config, name, None)) and limit < args.max_episode_tokens:
             raise ValueError(f"--model {args.model} has a {name} of {limit}: set --max-episode-tokens to at most that")
-    middle = len(model.get_input_embeddings().weight) // 2  # ordinary tokens: reserved ones magnify rounding
-    a, b, c, d = range(middle, middle + 4)
-    plain = model(torch.tensor([[a, b, d]], device=model.device)).logits[0, -1]
-    rounding = 0.02 * plain.std().item()  # a wrong mask or position moves logits by about their whole spread
-    try:
-        hidden = forward_packed(model, pack([[a, b, c, c], [a, b, d]], [0, 0], model.device), model.dtype)
-        torch.testing.assert_close(model.get_output_embeddings()(hidden[-1]), plain, atol=rounding, rtol=0)
+    a, b, c, d = (model.config.get_text_config().vocab_size // 2 + n for n in range(4))  # any ordinary tokens
+    plain = model(torch.tensor([[a, b, d]])).logits[0, -1]
+    inputs, _, _ = pack([[a, b, c, c], [a, b, d]], torch.zeros(2, 0, dtype=torch.bool), model.dtype)
+    try:  # a wrong mask or position moves logits by about their whole spread, and rounding by far less
+        packed = model(**inputs, logits_to_keep=torch.tensor([4])).logits[0, 0]
+        torch.testing.assert_close(packed, plain, atol=0.02 * plain.std().item(), rtol=0)
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"--model {args.model} cannot run on packed rows, as Llama and Qwen2 models can") from error
 
 
-def checkpoint_layers(model: Any) -> None:
-    """For packed rows only. The switch in transformers needs training mode, which would turn dropout on."""
-    if model.device.type == "cpu":  # the backward pass runs outside `forward_packed`, and needs the same attention
-        model.config._attn_implementation = "cleantune_cpu"
-    for layer in model.modules():
-        if isinstance(layer, transformers.GradientCheckpointingLayer):
+def load_policy(args: Args, source: str | Path, saved: dict) -> tuple[PreTrainedModel, Optimizer]:
+    """A model to train and its optimiser: new, or as a checkpoint has `saved` them."""
+    policy = load_model(source, choose_hardware(args)[0], torch.float32)
+    if args.lora_rank:
+        import peft
+
+        torch.manual_seed(args.seed)
+        config = peft.LoraConfig(r=args.lora_rank, lora_alpha=2 * args.lora_rank, target_modules="all-linear")
+        peft.inject_adapter_in_model(config, policy).eval()
+    for layer in policy.modules():  # the switch in transformers needs training mode, which would turn dropout on
+        if args.activation_checkpointing and isinstance(layer, transformers.GradientCheckpointingLayer):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    policy.load_state_dict(saved.pop("policy", {}), strict=False)
+    optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=0.0, fused=True)
+    for name, moments in saved.pop("optimizer", {}).items():
+        optimizer.state[policy.get_parameter(name)] = {k: v.to(policy.device, copy=True) for k, v in moments.items()}
+    return policy, optimizer
 
 
-def write_file(path: Path, write: Callable[[Path], Any]) -> None:
-    """Write a file or folder under another name and swap it in, so that a failed write spoils nothing."""
-    new = path.with_name(path.name + ".partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write(new)
-    if path.is_dir():
-        shutil.rmtree(path)
-    os.replace(new, path)
+@torch.no_grad()
+def copy_weights(policy: PreTrainedModel, model: PreTrainedModel) -> None:
+    """Into a plain model, with any adapters merged."""
+    layers = {f"{name}.weight": layer for name, layer in policy.named_modules() if hasattr(layer, "lora_A")}
+    for name, weight in model.named_parameters():
+        weight.copy_(policy.get_parameter(name) + (layers[name].get_delta_weight("default") if name in layers else 0))
 
 
-def write_lines(path: Path, lines: Iterable[str]) -> None:
-    text = "".join(line + "\n" for line in lines)
-    write_file(path, lambda new: new.write_text(text, encoding="utf-8", errors="backslashreplace"))
+def save_model(args: Args, path: Path, policy: PreTrainedModel, chat: Chat) -> None:
+    model = load_model(args.model, torch.device("cpu"), torch.float32)
+    copy_weights(policy, model)
+    files.write(path, lambda new: (model.save_pretrained(new), chat.tokenizer.save_pretrained(new)))
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_lines(path, [json.dumps(value, indent=2)])
+def read_config(folder: str | Path) -> dict:
+    """The config.json of the run in a folder, or {} if there is no run that this release can read."""
+    with suppress(ValueError, OSError, KeyError):
+        config = tables.read_object(Path(folder, "config.json"))
+        if config["format_version"] == 1:  # its default data was the other sample
+            config["args"]["data"] = config["args"]["data"] or str(sql_tasks.SAMPLE)
+        return config if config["format_version"] in (1, FORMAT_VERSION) else {}
+    return {}
 
 
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
+class Run:
+    """The run folder and W&B, as docs/runs.md describes them. It holds no part of the method."""
 
+    MAY_CHANGE = """run_dir device report total_steps decay_steps eval_every save_every track wandb_project wandb_entity
+        log_samples micro_batch_tokens rollout_tokens activation_checkpointing sql_workers sql_rate sql_log"""
 
-def save_model(path: Path, model: Any, tokenizer: Any) -> None:
-    write_file(path, lambda new: (model.save_pretrained(new), tokenizer.save_pretrained(new)))
+    def __init__(self, args: Args, cleanup: ExitStack) -> None:
+        """Lock a folder that is empty, or that holds a run with these flags, until `cleanup` ends."""
+        self.args, self.cleanup, self.stopping = args, cleanup, False
+        self.dir = Path(args.run_dir or f"runs/{Path(__file__).stem}__{args.seed}__{time.time_ns()}")
+        self.config = read_config(self.dir)
+        before, now = self.config.get("args", {}), json.loads(json.dumps(asdict(args)))
+        present = {path.name for path in self.dir.glob("*")} - {".lock", "log.txt", "config.json.partial"}
+        if present and not (before and before.keys() <= now.keys()):
+            raise ValueError(f"--run-dir {self.dir} is neither empty nor a run of this script; choose another")
+        for name, value in before.items():
+            if value != now[name] and name not in self.MAY_CHANGE.split():
+                raise ValueError(f"{self.dir} was started with --{name.replace('_', '-')} {value!r}, which must stay")
+        try:
+            cleanup.enter_context(filelock.FileLock(self.dir / ".lock", blocking=False))
+        except filelock.Timeout:
+            raise ValueError(f"another command is using {self.dir}; wait for it, or use a new --run-dir") from None
 
+    def load(self, inputs: dict[str, str]) -> None:
+        """Read the last checkpoint, if the run may go on from it. `inputs` has fingerprints of the data and model."""
+        for name, before in self.config.get("inputs", {}).items():
+            if inputs.get(name) != before:
+                raise ValueError(f"the {name} has changed since {self.dir} was started; use a new --run-dir")
+        self.config["inputs"] = inputs
+        results, file = self.dir / "results.json", self.dir / "checkpoint.pt"
+        self.finished = results.exists() and tables.read_object(results)["total_steps"] == self.args.total_steps
+        has_trained = any((self.dir / name).exists() for name in ("checkpoint.pt", "model", "scored/step_0.json"))
+        remedy = "restore it, or start a new run, which can take a model that is left here as its --model"
+        self.saved: dict = {"history": []}
+        if has_trained and not self.finished:
+            if not zipfile.is_zipfile(file):
+                raise ValueError(f"{file} is missing or cut short; {remedy}")
+            self.saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        self.history: list[dict] = self.saved["history"]
+        self.step: int = self.history[-1]["step"] if self.history else -self.args.sft_steps  # RL's count from 1
+        for folder in ["sft"] if self.kept_step() == self.step else ["sft", "model"]:
+            if self.history and self.step >= 0 and not (self.dir / folder).exists():
+                raise ValueError(f"{self.dir / folder} is missing; {remedy}")
+        if self.step > self.args.total_steps:
+            raise ValueError(f"{self.dir} has taken {self.step} steps, so --total-steps cannot be fewer")
+        if max(self.step, self.args.decay_steps or np.inf) < self.args.total_steps and not self.finished:
+            raise ValueError("the learning rate is 0 after --decay-steps, so raise that to --total-steps")
 
-def open_run(args: Args, run_dir: Path) -> dict[str, Any]:
-    """Start a run folder, or check that this command may continue the run in it."""
-    source = Path(__file__).read_text(encoding="utf-8")
-    device, dtype = choose_hardware(args)
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    saved = read_json(run_dir / "config.json") if (run_dir / "config.json").exists() else {}
-    has_results = any((run_dir / name).exists() for name in ("checkpoint.pt", "scored", "model", "results.json"))
-    if (saved or has_results) and saved.get("format_version") != FORMAT_VERSION:
-        raise ValueError(f"--run-dir {run_dir} holds files that this release did not write; choose another")
-    if has_results:
-        free = {"run_dir", "device", "track", "wandb_project", "wandb_entity", "log_samples", "report"}
-        free |= {name for name in asdict(args) if name.endswith("_every")}
-        before = asdict(Args()) | saved["args"]
-        before["total_steps"] = max(before["total_steps"], args.total_steps)  # a run can be extended
-        if changed := [f"{flag(k)} {before[k]!r}" for k, v in asdict(args).items() if k not in free and v != before[k]]:
-            raise ValueError(f"{run_dir} was started with {', '.join(changed)}; keep that, or use a new --run-dir")
-        if (run_dir / "script.py").read_text(encoding="utf-8") != source:
-            print(f"warning: the script has changed since {run_dir / 'script.py'} was saved", file=sys.stderr)
-    config = {
-        "format_version": FORMAT_VERSION,
-        "id": saved.get("id", uuid.uuid4().hex),
-        "args": asdict(args),
-        "versions": {package: version(package) for package in ("torch", "transformers", "numpy", "sqlglot")},
-        "hardware": {"device": str(device), "name": name, "threads": torch.get_num_threads(), "dtype": str(dtype)},
-    }
-    write_json(run_dir / "config.json", config)
-    if not has_results:
-        write_lines(run_dir / "script.py", source.splitlines())
-    print(json.dumps(config))
-    return config
+    def start(self) -> None:
+        """Record the settings, and take the other files back to the checkpoint."""
+        args, config, metrics, script = self.args, self.config, self.dir / "metrics.jsonl", self.dir / "script.py"
+        config |= {"format_version": FORMAT_VERSION, "id": config.get("id", os.urandom(16).hex()), "args": asdict(args)}
+        config["versions"] = {library.__name__: library.__version__ for library in (torch, transformers, np)}
+        device, dtype = choose_hardware(args)
+        config["hardware"] = {"device": str(device), "threads": torch.get_num_threads(), "dtype": str(dtype)}
+        if metrics.exists():  # W&B has these steps already, also the ones that are about to be taken again
+            config["logged"] = max(config.get("logged", 0), metrics.read_text().count("\n"))
+        files.write_json(self.dir / "config.json", config)
+        if not script.exists():
+            files.write(script, partial(shutil.copyfile, __file__))
+        elif script.read_bytes() != Path(__file__).read_bytes():
+            print(f"warning: the script has changed since {script} was saved", file=sys.stderr)
+        for stale in "results.json", "predictions.jsonl", "predictions.sql", "gold.sql":
+            (self.dir / stale).unlink(missing_ok=True)
+        files.write_jsonl(metrics, self.history)
+        with open(self.dir / "episodes.jsonl", "a") as file:
+            file.truncate(min(file.tell(), self.saved.get("episode_bytes", 0)))
+        for folder in [] if args.save else ["sft", "model"]:
+            self.cleanup.callback(shutil.rmtree, self.dir / folder, ignore_errors=True)
+        with suppress(ValueError):  # only the main thread gets signals
+            self.cleanup.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self.on_ctrl_c))
+        self.tracker = None
+        if args.track:
+            about: dict = {"dir": self.dir, "id": config["id"], "name": self.dir.name, "config": asdict(args)}
+            quiet = wandb.Settings(console="off")  # what is printed can quote the data
+            self.tracker = wandb.init(args.wandb_entity, args.wandb_project, **about, resume="allow", settings=quiet)
+            self.cleanup.enter_context(self.tracker).define_metric("*", step_metric="step")
 
+    def on_ctrl_c(self, *_: object) -> None:
+        if self.stopping:
+            raise KeyboardInterrupt
+        self.stopping = True
+        os.write(2, b"\nstopping after this step; Ctrl-C again gives it up\n")
 
-def start_tracking(args: Args, run_dir: Path, run_id: str) -> Any:
-    import wandb
+    def log(self, step: int, metrics: dict[str, float], episodes: Sequence[dict] = ()) -> None:
+        self.step = step
+        self.history.append({"step": step} | metrics)
+        files.append_jsonl(self.dir / "episodes.jsonl", [{"step": step} | episode for episode in episodes])
+        files.append_jsonl(self.dir / "metrics.jsonl", self.history[-1:])
+        if self.tracker and len(self.history) > self.config.get("logged", 0):
+            self.tracker.log(self.history[-1])
 
-    run: dict[str, Any] = {"dir": run_dir, "id": run_id, "name": run_dir.name, "config": asdict(args)}
-    settings = wandb.Settings(console="off")  # what is printed can quote the data
-    tracker = wandb.init(args.wandb_entity, args.wandb_project, **run, resume="allow", settings=settings)
-    tracker.define_metric("*", step_metric="step")
-    return tracker
+    def log_samples(self, name: str, step: int, records: list[dict]) -> None:
+        if self.tracker and self.args.log_samples:
+            columns: list = ["input", "output", "reference", "scores"]
+            rows = [[json.dumps(record[column], ensure_ascii=False) for column in columns] for record in records[:50]]
+            self.tracker.log({"step": step, name: wandb.Table(columns, rows)})
 
+    def kept_step(self) -> int:
+        """The step whose weights are model/. Of steps that tie on validation, the later wins."""
+        scores = [(row["val/score"], row["step"]) for row in self.history if "val/score" in row]
+        return max(scores)[1] if self.args.keep == "best" and scores else self.step
 
-def log_samples(args: Args, tracker: Any, name: str, step: int, records: list[dict[str, Any]]) -> None:
-    if tracker and args.log_samples:
-        import wandb
+    def save_checkpoint(self, **state: dict) -> None:
+        whole = {"history": self.history, "episode_bytes": (self.dir / "episodes.jsonl").stat().st_size} | state
+        files.write(self.dir / "checkpoint.pt", partial(torch.save, whole))
 
-        columns: list[Any] = ["input", "output", "reference", "scores"]
-        rows = [[json.dumps(record[column], ensure_ascii=False) for column in columns] for record in records[:50]]
-        tracker.log({"step": step, name: wandb.Table(columns, rows)})
-
-
-def close_run(args: Args, run_dir: Path, tracker: Any) -> None:
-    if tracker:
-        tracker.finish()
-    if not args.save:
-        shutil.rmtree(run_dir / "sft", ignore_errors=True)
-        shutil.rmtree(run_dir / "model", ignore_errors=True)
+    def write_results(self, results: dict, predictions: list[dict]) -> None:
+        files.write_jsonl(self.dir / "predictions.jsonl", predictions)
+        steps = {"total_steps": self.args.total_steps, "kept_step": None if self.args.eval_only else self.kept_step()}
+        files.write_json(self.dir / "results.json", results | steps)
+        if self.tracker:
+            self.tracker.summary.update({f"results/{stage}": score for stage, score in results["scores"].items()})
+        self.log_samples("results/samples", self.step, predictions)
 
 
 # ----------------------------------------------------------------------------------------------------------- Training
 
 
-def draw_tasks(tasks: list[Task], step: int, size: int, seed: str, run: int) -> list[Task]:
-    """The questions of a step, counted from 1. Each epoch has its own order, with `run` of one database in a row."""
-    drawn = []
-    for epoch, indices in itertools.groupby(range((step - 1) * size, step * size), lambda index: index // len(tasks)):
-        rng = random.Random(f"{seed} {epoch}")
-        order = sorted(rng.sample(tasks, len(tasks)), key=lambda task: str(task.db))
-        runs = [order[start : start + run] for start in range(0, len(order), run)]
-        rng.shuffle(runs)
-        order = list(itertools.chain(*runs))
-        drawn += [order[index % len(order)] for index in indices]
-    return drawn
+def save_progress(args: Args, run: Run, chat: Chat, policy: PreTrainedModel, optimizer: Optimizer) -> None:
+    """Write the checkpoint, and model/ if this step is the one to keep. After a Ctrl-C, that ends the run."""
+    weights = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
+    if args.save:
+        run.save_checkpoint(policy=weights, optimizer={name: optimizer.state[weights[name]] for name in weights})
+    if run.kept_step() == run.step:
+        save_model(args, run.dir / "model", policy, chat)
+    if run.stopping:
+        raise KeyboardInterrupt
 
 
-def demonstrate(args: Args, chat: Chat, task: Task, rng: random.Random) -> Episode:
-    """A warm-start episode, built from the gold query and played through the real environment."""
-
-    def call(query: str) -> str:
-        body = {"name": "execute_sql", "arguments": {"sql_query": query}}
-        return f"<tool_call>{json.dumps(body, ensure_ascii=False)}</tool_call>"
-
-    columns = sql.columns(task.db)
-    gold = sql_rewrite.tidy(task.db, task.gold, columns)
-    broken = sql_rewrite.corrupt(task.db, gold, task.question, columns, rng)
-    (queries,) = rng.choices([[], [gold], [broken, gold]], weights=[0.6, 0.15, 0.25])
-    if args.final_summary and rng.random() < 0.15:  # run out of turns sometimes, so that the last request is familiar
-        args = replace(args, max_turns=min(args.max_turns, len(queries), 1))
-    queries = queries[: args.max_turns + args.final_summary - 1]
-
-    (episode,) = start_episodes(args, chat, task)
-    thought = ""
-    for turn, query in enumerate([*queries, None], 1):
-        if episode.done:
-            break
-        text = thought + (call(query) if query else f"<answer>{gold}</answer>")
-        ids = taught = [*chat.encode("@USER@", text), chat.end_of_turn]
-        if query == broken:  # imitated only up to its mistake
-            taught = list(os.path.commonprefix([ids, chat.encode("@USER@", call(gold))]))
-        episode.actions += range(len(episode.ids), len(episode.ids) + len(taught))
-        episode.ids += ids
-        outcome = env_step(args, task.db, text, turn)
-        end_turn(args, chat, episode, text, outcome)
-        finding = sql_rewrite.advise(broken, outcome.error, gold, columns) if outcome.error else "That works."
-        thought = f"<think>{finding}</think>"
+def demonstrate(args: Args, chat: Chat, lesson: sql_lessons.Lesson, task: Task, turns: Sequence[tuple]) -> Episode:
+    """A warm-start episode: the lesson's turns, played through the real environment."""
+    if lesson == "forced":  # so that the last request is familiar
+        args = replace(args, max_turns=0, final_summary=True)
+    episode = start_episode(args, chat, task)
+    for text, given in turns if args.max_turns + args.final_summary > 1 else turns[-1:]:
+        if not episode.done:
+            episode.add_text(chat, text, given)
+            end_turns(args, chat, [episode])
     return episode
 
 
-def main(args: Args) -> dict[str, Any]:
-    run_dir = Path(args.run_dir or f"runs/{Path(__file__).stem}__{args.seed}__{time.time_ns()}")
-    transformers.logging.disable_progress_bar()
-    try:  # Set up, with the data first, so that a mistake in it shows before any model loads.
-        check_args(args)
-        if PROCESSES > 1 and not dist.is_initialized():
-            start_processes(args)
-        device, dtype = choose_hardware(args)
-        run_dir, sql_rate = gather([run_dir])[0], args.sql_rate and args.sql_rate / PROCESSES
-        sql.configure(args.sql_workers, sql_rate)
-        loaded, val, test = load_data(args)
-        chat = Chat(args.model, args.system_prompt)
-        train = [task for task in loaded if not start_episodes(args, chat, task)[0].done]
-        if loaded and not train:
-            raise ValueError("every training prompt is longer than --max-episode-tokens; raise it, or choose --tables")
-        config = on_first(open_run, args, run_dir)
-        results_file = run_dir / "results.json"
-        if results_file.exists() and read_json(results_file)["total_steps"] == args.total_steps:
-            return print_results(run_dir)
-        on_first(lambda: check_model(args, load_model(args.model, torch.device("cpu"), torch.float32)))
-    except (ValueError, OSError) as error:
-        sys.exit("error: " + " ".join(str(error).split()))
-    print(f"{len(train)} training questions ({len(loaded) - len(train)} more are too long), {len(val)} for validation")
-    sql_log = run_dir / (f"queries_{RANK}.jsonl" if RANK else "queries.jsonl")
-    sql.configure(args.sql_workers, sql_rate, sql_log if args.sql_log else None)
-    tracker = start_tracking(args, run_dir, config["id"]) if args.track and RANK == 0 else None
-    if args.eval_only:
-        results = report(args, chat, test, run_dir, [], tracker)
-        on_first(close_run, args, run_dir, tracker)
-        return results
+def warm_start(args: Args, run: Run, chat: Chat, train: list[Task]) -> dict[str, float]:
+    """Supervised steps, saved to sft/. They count up to step 0, whose metrics are returned, to log with validation."""
+    course = sql_lessons.Course(train if args.sft_steps else [], args.sft_lessons, args.max_rows)
+    policy, optimizer = load_policy(args, args.model, run.saved)
+    optimizer.param_groups[0]["betas"] = 0.5, 0.9  # so few steps learn more with a short memory
+    metrics = {}
+    for step in tqdm(range(run.step + 1, 1), "warm start"):
+        start, number = time.perf_counter(), step + args.sft_steps  # the number counts from 1
+        lessons = course.batch(number, args.sft_batch_size, f"{args.seed} sft")
+        episodes = [episode for lesson in lessons if (episode := demonstrate(args, chat, *lesson)).actions]
+        total_tokens = sum(len(episode.actions) for episode in episodes)
+        metrics = {"losses/sft": 0.0}
+        for batch in split_by_tokens(episodes, args.micro_batch_tokens):
+            loss = -action_logprobs(args, policy, batch, temperature=1.0).sum() / total_tokens
+            loss.backward()
+            metrics["losses/sft"] += loss.item()
+        schedule = min(number / (0.05 * args.sft_steps), 1 - (number - 1) / args.sft_steps)
+        metrics["losses/grad_norm"] = optimizer_step(args, optimizer, args.sft_learning_rate * schedule)
+        metrics["time/sft"] = time.perf_counter() - start
+        if step < 0:
+            run.log(step, metrics)
+            if run.stopping:
+                save_progress(args, run, chat, policy, optimizer)
+    save_model(args, run.dir / "sft", policy, chat)
+    return metrics
 
-    sampler = load_model(args.model, device, dtype)  # whole in each process, so that episodes need no lockstep
-    history: list[dict[str, float]] = []
-    checkpoint_file = run_dir / "checkpoint.pt"
-    resuming = checkpoint_file.exists()
 
-    def log(step: int, metrics: dict[str, float]) -> None:
-        history.append({"step": step} | metrics)
-        if RANK == 0:
-            with open(run_dir / "metrics.jsonl", "a") as file:
-                print(json.dumps(history[-1]), file=file)
-        if tracker:
-            tracker.log(history[-1])
+def train_grpo(args: Args, run: Run, chat: Chat, train: list[Task], val: list[Task]) -> None:
+    start_metrics = warm_start(args, run, chat, train) if run.step < 0 or not run.history else None
+    device, dtype = choose_hardware(args)
+    policy, optimizer = load_policy(args, run.dir / "sft", run.saved)
+    sampler = load_model(run.dir / "sft", device, dtype)
+    reference = load_policy(args, run.dir / "sft", {})[0].requires_grad_(False) if args.kl_coef else None
+    copy_weights(policy, sampler)
 
-    def validate(step: int) -> dict[str, float]:
+    def finish_step(step: int, metrics: dict[str, float], episodes: list[Episode]) -> None:
+        last = step in (0, args.total_steps)
+        if val and (last or (args.eval_every and step % args.eval_every == 0)):
+            scored = evaluate(args, sampler, chat, val)
+            metrics |= {f"val/{name}": value for name, value in scored["summary"].items()}
+            metrics["time/val"] = scored["seconds"]
+            run.log_samples("val/samples", step, scored["records"])
+            tqdm.write(f"step {step}: validation score {metrics['val/score']:.3f}, {metrics['val/turns']:.2f} turns")
+        run.log(step, metrics, [episode.record() for episode in episodes])
+        is_best = args.keep == "best" and run.kept_step() == step
+        if last or is_best or run.stopping or (args.save_every and step % args.save_every == 0):
+            save_progress(args, run, chat, policy, optimizer)
+
+    if start_metrics is not None:
+        finish_step(0, start_metrics, [])
+    elif run.kept_step() == run.step:  # in case the run was killed between its checkpoint and model/
+        save_model(args, run.dir / "model", policy, chat)
+
+    for step in (bar := tqdm(range(run.step + 1, args.total_steps + 1), "GRPO")):
+        # Sample a group of episodes for each question.
         start = time.perf_counter()
-        copy_weights(policy, sampler)
-        summary, records = evaluate(args, sampler, chat, val)
-        log_samples(args, tracker, "val/samples", step, records)
-        tqdm.write(f"step {step}: validation score {summary['score']:.3f}, {summary['turns']:.2f} turns")
-        return {f"val/{name}": value for name, value in summary.items()} | {"time/val": time.perf_counter() - start}
-
-    if not resuming:  # Warm start. Its steps are logged counting up to 0, so that RL's are 1, 2, 3 and so on.
-        on_first(write_lines, run_dir / "metrics.jsonl", [])
-        policy, optimizer = load_policy(args, args.model)
-        metrics: dict[str, float] = {}
-        for step in tqdm(range(1, args.sft_steps + 1), "warm start", disable=RANK > 0):
-            start = time.perf_counter()
-            rng = random.Random(f"{args.seed} sft {step}")
-            tasks = draw_tasks(train, step, args.sft_batch_size, f"{args.seed} sft", run=8)
-            episodes = [demonstrate(args, chat, task, rng) for task in tasks]
-            schedule = min(step / (0.05 * args.sft_steps), 1 - (step - 1) / args.sft_steps)
-            optimizer.param_groups[0]["lr"] = args.sft_learning_rate * schedule
-            metrics = sft_update(args, policy, optimizer, episodes) | {"time/sft": time.perf_counter() - start}
-            if step < args.sft_steps:
-                log(step - args.sft_steps, metrics)
-        save_policy(args, run_dir / "sft", policy, chat)
-        log(0, metrics | (validate(0) if val else {}))
-        policy = optimizer = None
-        gc.collect()
-
-    policy, optimizer = load_policy(args, run_dir / "sft")
-    if resuming:
-        history += load_checkpoint(checkpoint_file, policy, optimizer)
-        on_first(write_lines, run_dir / "metrics.jsonl", map(json.dumps, history))
-    elif args.save:
-        save_checkpoint(checkpoint_file, history, policy, optimizer)
-    reference = None
-    if args.kl_coef and not args.lora_rank:
-        reference = shard(load_model(run_dir / "sft", torch.device("cpu"), torch.float32), device)
-
-    done = int(history[-1]["step"])
-    steps = range(done + 1, args.total_steps + 1)
-    for step in (bar := tqdm(steps, "GRPO", initial=done, total=args.total_steps, disable=RANK > 0)):
-        # Sample.
-        start = time.perf_counter()
-        copy_weights(policy, sampler)
-        tasks = draw_tasks(train, step, args.questions_per_step, f"{args.seed} rl", run=2)
-        episodes = [e for task in share(tasks) for e in start_episodes(args, chat, task, args.group_size)]
-        tool_seconds = rollout(args, sampler, chat, episodes, args.temperature, sampling_rng(args, f"rl {step}"))
+        torch.manual_seed(args.seed * 1_000_003 + step)
+        tasks = sql_tasks.draw(train, step, args.questions_per_step, f"{args.seed} rl")
+        episodes = [start_episode(args, chat, task) for task in tasks for _ in range(args.group_size)]
+        tool_seconds = rollout(args, sampler, chat, episodes, args.temperature)
         sampled = time.perf_counter()
 
         # Score, and compare each episode with its group.
-        with ThreadPoolExecutor(args.sql_workers) as pool:
-            values = list(pool.map(lambda episode: compute_reward(args, episode.task, episode.answer), episodes))
-        episodes, values = gather(episodes), gather(values)
-        reward = rewards.mix({"compute_reward": values}, len(episodes)).view(len(tasks), args.group_size)
+        values = in_threads(args, partial(episode_reward, args), episodes)
+        right = in_threads(args, lambda episode: is_right(args, episode.task, episode.answer or ""), episodes)
+        reward = rewards.mix({"episode_reward": values}, len(episodes)).view(len(tasks), -1)  # it refuses NaN
         advantages = rewards.group_advantages(reward, scale=args.scale_rewards)
+        for episode, value, advantage in zip(episodes, values, advantages.flatten().tolist(), strict=True):
+            episode.reward, episode.advantage = float(value), advantage
         scored = time.perf_counter()
 
-        # Update.
+        # Update. With no KL term, an episode with no advantage has no gradient either.
         learning_rate = args.learning_rate * min(1.0, step / max(1, args.warmup_steps))
         if args.decay_steps:
-            learning_rate *= max(0.0, 1 - (step - 1) / args.decay_steps)
-        optimizer.param_groups[0]["lr"] = learning_rate
-        metrics = grpo_update(args, policy, reference, optimizer, episodes, advantages.flatten())
-        updated = time.perf_counter()
+            learning_rate *= 1 - (step - 1) / args.decay_steps
+        batches = split_by_tokens([e for e in episodes if e.advantage or args.kl_coef], args.micro_batch_tokens)
+        total_tokens = sum(len(episode.actions) for episode in episodes)
+        old = []  # log-probabilities for each micro-batch, like the reference's
+        ref = [action_logprobs(args, reference, batch, args.temperature) for batch in batches if reference]
+        stats: dict[str, list[float]] = {"loss": [], "kl": [], "clip_fraction": [], "sampler_gap": [], "grad_norm": []}
+        for epoch in range(args.update_epochs):
+            for n, batch in enumerate(batches):
+                logprobs = action_logprobs(args, policy, batch, args.temperature)  # [episodes, tokens]
+                if epoch == 0:  # the weights are still those that sampled, so the old policy needs no pass of its own
+                    old.append(logprobs.detach())
+                mask = pad([[1.0] * len(episode.actions) for episode in batch], device)
+                advantage = pad([[episode.advantage] for episode in batch], device)
+                anchor = ref[n] if reference else logprobs  # with no reference the KL is 0
+                loss, parts = grpo_loss(args, logprobs, old[n], anchor, mask, advantage, len(episodes), total_tokens)
+                loss.backward()
+                stats["loss"].append(loss.item() * len(batches))  # the losses add up, and `stats` gets averaged
+                parts["sampler_gap"] = (old[n] - pad([episode.logprobs for episode in batch], device)).abs()
+                for name, per_token in parts.items():  # with any that you add to `grpo_loss`
+                    stats.setdefault(name, []).extend(per_token[mask.bool()].tolist())
+            stats["grad_norm"].append(optimizer_step(args, optimizer, learning_rate))
+        copy_weights(policy, sampler)
 
         # Log.
-        metrics |= {f"charts/{name}": value for name, value in describe_episodes(episodes).items()}
-        metrics |= {
+        metrics = {
             "charts/reward": reward.mean().item(),
-            "charts/accuracy": (reward >= 1).float().mean().item(),
+            "charts/accuracy": sum(right) / len(episodes),
             "charts/no_signal": (advantages == 0).all(dim=1).float().mean().item(),
             "charts/learning_rate": learning_rate,
             "time/sampling": sampled - start - tool_seconds,
             "time/sql": scored - sampled + tool_seconds,
-            "time/update": updated - scored,
-            "time/rl": updated - start,
+            "time/update": time.perf_counter() - scored,
+            "time/rl": time.perf_counter() - start,
         }
+        metrics |= {f"charts/{name}": value for name, value in sql_scores.describe(episodes).items()}
+        metrics |= {f"losses/{name}": sum(seen) / max(1, len(seen)) for name, seen in stats.items()}
         bar.set_postfix(reward=metrics["charts/reward"], turns=metrics["charts/turns"])
-        last = step == args.total_steps
-        if val and (last or (args.eval_every and step % args.eval_every == 0)):
-            metrics |= validate(step)
-        log(step, metrics)
-        if args.save and (last or (args.save_every and step % args.save_every == 0)):
-            save_checkpoint(checkpoint_file, history, policy, optimizer)
+        finish_step(step, metrics, episodes)
+        sql_scores.warn_of_no_signal(run.history)
 
-    save_policy(args, run_dir / "model", policy, chat)
-    policy = sampler = reference = optimizer = None
-    gc.collect()  # makes room for the models to score
-    results = report(args, chat, test, run_dir, history, tracker) if args.report else {}
-    on_first(close_run, args, run_dir, tracker)
-    return results
+
+def main(args: Args) -> dict:
+    transformers.logging.disable_progress_bar()
+    go_on = ""  # what to tell the user if the run stops, once it has begun
+    try:
+        with ExitStack() as cleanup:
+            check_args(args)  # The data comes first, so that a mistake in it shows before any model loads.
+            sql.configure(args.sql_workers, args.sql_rate)
+            loaded, val, test = load_data(args)
+            chat = Chat(args.model, args.system_prompt)
+            train = [task for task in loaded if not start_episode(args, chat, task).done]
+            if loaded and not train:
+                raise ValueError("every training prompt is over --max-episode-tokens; raise it, or choose --tables")
+            run = Run(args, cleanup)
+            print(f"{len(train)} training questions ({len(loaded) - len(train)} more are too long), in {run.dir}")
+            sql_tasks.check_reported(run.dir, test)
+            check_model(args, load_model(args.model, torch.device("cpu"), torch.float32))
+            run.load({"data": sql_tasks.fingerprint([loaded, val, test]), "model": files.digest_model(args.model)})
+            if run.finished:
+                return sql_scores.print_results(run.dir)
+
+            flags = f"--run-dir {run.dir}" if args.report else f"--run-dir {run.dir} --no-report"
+            go_on = f"; go on with {flags}" if args.save else "; with --no-save it must start again"
+            run.start()
+            sql.configure(args.sql_workers, args.sql_rate, run.dir / "queries.jsonl" if args.sql_log else None)
+            if not args.eval_only:
+                train_grpo(args, run, chat, train, val)
+            return report(args, run, chat, test) if args.report else {}
+    except KeyboardInterrupt:
+        sys.exit(f"stopped{go_on}")
+    except (ValueError, OSError, ImportError, torch.OutOfMemoryError, wandb.Error) as error:
+        if go_on and isinstance(error, ValueError):  # a fault in the code, which needs its traceback
+            raise
+        sys.exit(f"error: {' '.join(str(error).split())}{go_on}")
 
 
 def cli() -> None:
-    with contextlib.redirect_stdout(None if RANK else sys.stdout):
-        main(parse_args())
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    main(parse_args())
 
 
 if __name__ == "__main__":

@@ -19,12 +19,14 @@ import numpy as np
 import tyro
 from tqdm import tqdm
 
-from grpo_multiturn_sql import paired_gain, read_json, write_json
+from common.files import write_json
+from common.rewards import paired_gain
+from common.tables import read_object
 from tools import run_grid
 
 ROOT = Path(__file__).parents[1]
-DEMOS = {
-    "grpo_multiturn_sql": ["--no-eval-base"],
+DEMOS: dict[str, list[str]] = {  # with any flags that a demo needs
+    "grpo_multiturn_sql": [],
     "ppo_text2sql": [],
     "ppo_detox": [],
     "grpo_rec": [],
@@ -79,7 +81,7 @@ def train_control(run_dir: Path) -> Path:
     """With the script that the run saved, so that a copy's edits apply to its control too."""
     if not (run_dir / "results.json").exists():
         raise ValueError(f"{run_dir} is not a finished run: it has no results.json")
-    args = read_json(run_dir / "config.json")["args"]
+    args = read_object(run_dir / "config.json")["args"]
     args["sft_steps"] += extra_steps(read_lines(run_dir / "metrics.jsonl"))
     flags = as_flags(args | {"total_steps": 0, "track": False})
     return train(run_dir / "script.py", flags, run_dir.with_name(f"{run_dir.name}-control"))
@@ -89,10 +91,10 @@ def compare(runs: list[Path], controls: list[Path]) -> dict[str, Any]:
     """The scores by seed, and RL's lead with a paired interval over examples, each averaged over the seeds."""
 
     def scores(folders: list[Path], stage: str) -> list[float]:
-        return [read_json(folder / "results.json")["scores"][stage] for folder in folders]
+        return [read_object(folder / "results.json")["scores"][stage] for folder in folders]
 
     def sft_steps(folders: list[Path]) -> list[int]:
-        return [read_json(folder / "config.json")["args"]["sft_steps"] for folder in folders]
+        return [read_object(folder / "config.json")["args"]["sft_steps"] for folder in folders]
 
     def by_example(folders: list[Path]) -> list[float]:
         predictions = [read_lines(folder / "predictions.jsonl") for folder in folders]
@@ -123,7 +125,7 @@ def main(settings: Settings) -> None:
             runs = [Path(name)] if settings.runs else [train_demo(settings, name, seed) for seed in settings.seeds]
             results[name] = compare(runs, [train_control(run_dir) for run_dir in runs])
             if settings.output:
-                kept = read_json(settings.output) if settings.output.exists() else {}
+                kept = read_object(settings.output) if settings.output.exists() else {}
                 write_json(settings.output, kept | results)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -13,7 +13,7 @@ episode=(--data "$spider" --max-rows 3 --max-chars 200 --sql-timeout 5)
 
 "$python" grpo_multiturn_sql.py "${episode[@]}" --run-dir "$run" --max-turns 2 \
     --val-size 200 --eval-every 0 --save-every 4 --no-eval-base \
-    --sft-steps 360 --micro-batch-tokens 2048 --no-activation-checkpointing \
+    --sft-steps 360 --sft-learning-rate 3e-4 --warmup-steps 3 --micro-batch-tokens 2048 --no-activation-checkpointing \
     --total-steps 45 --decay-steps 45 --group-size 6 --temperature 1.2 --learning-rate 6e-5 "$@"
 
 # What the tool is worth: the same model with one turn and no tool.

@@ -7,5 +7,6 @@ set -euo pipefail
 "${PYTHON:-.venv/bin/python}" grpo_multiturn_sql.py --run-dir "${RUN_DIR:-runs/lora}" \
     --data "${1:?name the file of questions}" --db "${2:?name the database}" --schema-values 3 \
     --model Qwen/Qwen2.5-Coder-1.5B-Instruct --lora-rank 16 \
-    --sft-steps 60 --sft-learning-rate 2e-4 --total-steps 100 --questions-per-step 16 --learning-rate 2e-5 \
-    --max-turn-tokens 512 --max-episode-tokens 8192 --micro-batch-tokens 4096 --rollout-tokens 32768 "${@:3}"
+    --sft-steps 60 --sft-learning-rate 2e-4 --total-steps 100 --questions-per-step 16 --group-size 8 \
+    --learning-rate 2e-5 \
+    --max-turn-tokens 512 --max-episode-tokens 8192 --micro-batch-tokens 2048 --rollout-tokens 32768 "${@:3}"

@@ -48,10 +48,12 @@ class Settings:
     """timed steps, after one to warm up"""
     new_tokens: int = 48
     """tokens in each completion; in the multiturn row, in its three turns together"""
-    peers: tuple[str, ...] = PEERS[PRECISION]
-    """TRL settings to try, as weights:micro-batch; the ratio is against the fastest"""
+    fp32: bool = False
+    """in the GRPO rows, have both sides compute in fp32 even where the hardware has bf16"""
+    peers: tuple[str, ...] = ()
+    """TRL settings to try, as weights:micro-batch, by default a few good ones; the ratio is against the fastest"""
     output: Path | None = None
-    """a folder in which to write speed_<row>_<the hardware's precision>.json"""
+    """a folder in which to write speed_<row>_<precision>.json"""
 
 
 def race(module: str, pythons: dict[str, str], job: dict[str, Any], steps: int) -> dict[str, dict[str, Any]]:
@@ -89,13 +91,17 @@ def compare(sides: dict[str, dict[str, Any]], own_side: str = "cleantune") -> tu
 def main(settings: Settings) -> None:
     if "ppo" in settings.rows and not settings.ppo_python:
         sys.exit("error: the ppo row needs --ppo-python, the Python of an environment with TRL 0.11 (docs/speed.md)")
+    precision = "fp32" if settings.fp32 else PRECISION
+    peers = settings.peers or PEERS[precision]
     lines = []
     for row in settings.rows:
         module, make_job = ROWS[row]
         job = make_job(settings.model, settings.steps + 2, settings.new_tokens)  # it is stopped as the last begins
+        if module == "grpo":
+            job["args"]["precision"] = precision
         peer_python = str(settings.ppo_python) if row == "ppo" else sys.executable
         own_sides = ["cleantune"] if row == "ppo" else ["cleantune", speed_grpo.NO_CHECKPOINTING]
-        pythons = dict.fromkeys(own_sides, sys.executable) | {f"trl {peer}": peer_python for peer in settings.peers}
+        pythons = dict.fromkeys(own_sides, sys.executable) | {f"trl {peer}": peer_python for peer in peers}
         try:
             sides = race(module, pythons, job, settings.steps)
         except (EOFError, OSError) as error:
@@ -110,7 +116,7 @@ def main(settings: Settings) -> None:
             saved = {"ratio": ratio, "against": fastest, "sides": sides, "new_tokens": settings.new_tokens}
             saved |= {"model": job["args"]["model"], "prompt_tokens": job["prompt_tokens"]}
             settings.output.mkdir(parents=True, exist_ok=True)
-            (settings.output / f"speed_{row}_{PRECISION}.json").write_text(json.dumps(saved, indent=2) + "\n")
+            (settings.output / f"speed_{row}_{precision}.json").write_text(json.dumps(saved, indent=2) + "\n")
     print("\n".join(lines))
 
 

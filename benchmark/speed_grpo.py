@@ -13,6 +13,7 @@ import transformers
 
 import grpo_multiturn_sql as script
 from benchmark.speed_side import Job, peer_settings, run_side
+from common import sql_tasks
 from common.sql_tasks import Task
 
 NO_CHECKPOINTING = "cleantune, no checkpointing"  # a second side of ours, since TRL's runs without it too
@@ -32,6 +33,7 @@ def gold_call(task: Task) -> str:
 def make_job(model: str | None, steps: int, new_tokens: int, turns: int = 1, schema_copies: int = 1) -> Job:
     args = script.Args(
         model=model or script.Args.model,
+        data=str(sql_tasks.SAMPLE),
         schema_values=1,
         sft_steps=0,
         total_steps=steps,
@@ -45,40 +47,47 @@ def make_job(model: str | None, steps: int, new_tokens: int, turns: int = 1, sch
         learning_rate=1e-6,
     )
     chat = script.Chat(args.model, args.system_prompt)
-    episodes = [script.start_episodes(args, chat, task)[0] for task in choose_tasks(args, schema_copies)]
+    episodes = [script.start_episode(args, chat, task) for task in choose_tasks(args, schema_copies)]
     prompts, lengths = [episode.messages for episode in episodes], [len(episode.ids) for episode in episodes]
     return {"args": asdict(args), "prompts": prompts, "prompt_tokens": lengths, "schema_copies": schema_copies}
 
 
 def run_ours(job: Job, take_turn: Callable[[], None]) -> None:
     args = script.Args(**job["args"] | {"run_dir": job["folder"]})
-    if job["side"] == NO_CHECKPOINTING:
-        args.activation_checkpointing = False
+    args.activation_checkpointing = job["side"] != NO_CHECKPOINTING
     tasks = choose_tasks(args, job["schema_copies"])
-    sample, step, update = script.sample, script.env_step, script.grpo_update
+    load, step, loss = script.load_model, script.env_step, script.grpo_loss
     calls = {task.db: gold_call(task) for task in tasks}
     ends = transformers.AutoTokenizer.from_pretrained(args.model).all_special_ids
     rewards = itertools.cycle([0.0, 1.0])
 
-    def draw_tasks(*_: Any, **__: Any) -> list[Task]:  # the loop calls this once a step
+    def draw(*_: Any) -> list[Task]:  # the loop calls this once a step
         take_turn()
         return tasks
 
-    def sample_without_end(logits: torch.Tensor, *rest: Any) -> Any:
-        logits[:, ends] = -1e4
-        return sample(logits, *rest)
+    def ban_ends(_: Any, __: Any, logits: torch.Tensor) -> None:
+        if torch.is_inference_mode_enabled():  # which is while it samples
+            logits[..., ends] = -1e4
+
+    def load_without_end(*given: Any) -> transformers.PreTrainedModel:
+        model = load(*given)
+        model.get_output_embeddings().register_forward_hook(ban_ends)
+        return model
 
     def env_step(args: script.Args, db: Path, _: str, turn: int) -> script.Outcome:
         return step(args, db, calls[db], turn)
 
-    def checked_update(*given: Any) -> dict[str, float]:
-        episodes, advantages = given[-2:]
-        assert {len(episode.actions) for episode in episodes} == {args.max_turns * args.max_turn_tokens}
-        assert advantages.all()
-        return update(*given)
+    def checked_loss(*given: Any) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        mask, advantages = given[4:6]
+        assert mask.all() and mask.shape[1] == args.max_turns * args.max_turn_tokens and advantages.all()
+        return loss(*given)
 
-    changes: dict[str, Any] = {"draw_tasks": draw_tasks, "sample": sample_without_end, "grpo_update": checked_update}
-    with patch.multiple(script, env_step=env_step, compute_reward=lambda *_: next(rewards), **changes):
+    changes: dict[str, Any] = {"load_model": load_without_end, "env_step": env_step, "grpo_loss": checked_loss}
+    changes["in_threads"] = lambda _, function, *lists: list(
+        map(function, *lists)
+    )  # so that rewards alternate in order
+    changes["compute_reward"] = lambda *_: next(rewards)
+    with patch.multiple(script, **changes), patch.object(sql_tasks, "draw", draw):
         script.main(args)
 
 
@@ -92,14 +101,15 @@ def play_turns(job: Job) -> Callable[[list, Any], dict[str, Any]]:
     tasks = {script.make_prompt(args, task): task for task in choose_tasks(args, job["schema_copies"])}
 
     def rollout(prompts: list, trainer: Any) -> dict[str, Any]:
-        episodes = [script.start_episodes(args, chat, tasks[prompt[-1]["content"]])[0] for prompt in prompts]
+        episodes = [script.start_episode(args, chat, tasks[prompt[-1]["content"]]) for prompt in prompts]
         for turn in range(1, args.max_turns + 1):
             written, *_ = trainer._generate_single_turn([episode.ids for episode in episodes], None, {}, 1)
             for episode, ids in zip(episodes, written, strict=True):
                 episode.actions += range(len(episode.ids), len(episode.ids) + len(ids))
                 episode.ids += ids
+                episode.close_turn(chat)
                 outcome = script.env_step(args, episode.task.db, gold_call(episode.task), turn)
-                script.end_turn(args, chat, episode, chat.tokenizer.decode(ids), outcome)
+                episode.add_outcome(chat, outcome, args.max_episode_tokens)
 
         played: dict[str, Any] = {"prompt_ids": [], "completion_ids": [], "env_mask": [], "logprobs": None}
         for episode in episodes:

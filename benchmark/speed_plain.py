@@ -1,20 +1,17 @@
 """Plain stand-ins for the parts of the main script's fast path. `benchmark.speed_study` runs this as a side."""
 
 import contextlib
-import os
 from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
 import torch
-import transformers
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import grpo_multiturn_sql as script
 from benchmark import speed_grpo
 from benchmark.speed_side import Job, run_side
 
-AdamW, grpo_update = torch.optim.AdamW, script.grpo_update
+action_logprobs = script.action_logprobs
 
 
 def generate(args: script.Args, model: Any, chat: script.Chat, episodes: list[script.Episode], *_: Any) -> float:
@@ -30,70 +27,27 @@ def generate(args: script.Args, model: Any, chat: script.Chat, episodes: list[sc
     return 0.0
 
 
-def all_logits(args: script.Args, model: Any, episodes: list[script.Episode], temperature: float) -> tuple:
-    """`action_logprobs`, with the logits of every slot, the prompt's too, at once."""
-    packed = script.pack(
-        [episode.ids[: episode.actions[-1]] for episode in episodes], [0] * len(episodes), model.device
-    )
-    _, dtype = script.choose_hardware(args)
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False):
-        logits = model.get_output_embeddings()(script.forward_packed(model, packed, dtype))
-    slots = [[path[at - 1] for at in episode.actions] for episode, path in zip(episodes, packed.paths, strict=True)]
-    tokens = [[episode.ids[at] for at in episode.actions] for episode in episodes]
-    mask = script.pad([[1.0] * len(row) for row in slots], model.device)
-    logprobs = (logits.float() / temperature).log_softmax(dim=-1)
-    return logprobs[script.pad(slots, model.device), script.pad(tokens, model.device)] * mask, mask
+def one_episode_a_pass(args: script.Args, model: Any, batch: list[script.Episode], temperature: float) -> torch.Tensor:
+    rows = [action_logprobs(args, model, [episode], temperature)[0] for episode in batch]
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
 
-def with_old_policy_pass(args: script.Args, policy: Any, *rest: Any) -> dict[str, float]:
-    episodes = rest[-2]
+def with_old_policy_pass(*given: Any) -> torch.Tensor:
     with torch.no_grad():
-        for indices in script.split_by_tokens(episodes, args.micro_batch_tokens):
-            script.action_logprobs(args, policy, [episodes[index] for index in indices], args.temperature)
-    return grpo_update(args, policy, *rest)
+        action_logprobs(*given)
+    return action_logprobs(*given)
 
 
-def one_episode_a_pass(args: script.Args, policy: Any, reference: Any, optimizer: Any, *rest: Any) -> dict[str, float]:
-    with patch.object(script, "split_by_tokens", lambda episodes, _: [[index] for index in range(len(episodes))]):
-        return grpo_update(args, policy, reference, optimizer, *rest)
+PARTS: dict[str, tuple[str, Callable]] = {  # the script's function that each replaces, and its stand-in
+    "the shared sampler": ("rollout", generate),
+    "packing in the update": ("action_logprobs", one_episode_a_pass),
+    "reusing the update's pass": ("action_logprobs", with_old_policy_pass),
+}
 
 
-def fill_each_batch(episodes: list[script.Episode], budget: int, reserve: int = 0) -> list[list[int]]:
-    """`split_by_tokens`, with a new batch wherever the last is full, even inside a group."""
-    batches: list[list[int]] = []
-    previous: list[int] = []
-    used = 0
-    for index in sorted(range(len(episodes)), key=lambda index: episodes[index].ids):
-        ids = episodes[index].ids
-        used += len(ids) - len(os.path.commonprefix([previous, ids])) + reserve
-        if used > budget or not batches:
-            batches.append([])
-            used = len(ids) + reserve
-        batches[-1].append(index)
-        previous = ids
-    return batches
-
-
-def unfused_adamw(weights: Any, **options: Any) -> torch.optim.Optimizer:
-    options["fused"] = False
-    return AdamW(weights, **options)
-
-
-def stand_in(name: str | None) -> Any:
+def stand_in(part: str | None) -> Any:
     """A context in which the script runs without that part."""
-    if name == "cpu_attention":
-        return patch.dict(transformers.AttentionInterface._global_mapping, cleantune_cpu=sdpa_attention_forward)
-    patches: dict[str, tuple[Any, str, Any]] = {
-        "rollout": (script, "rollout", generate),
-        "pack": (script, "grpo_update", one_episode_a_pass),
-        "split_by_tokens": (script, "split_by_tokens", fill_each_batch),
-        "CacheLayer": (script, "CacheLayer", transformers.DynamicLayer),
-        "guess": (script, "guess", lambda *_: []),
-        "action_logprobs": (script, "action_logprobs", all_logits),
-        "grpo_update": (script, "grpo_update", with_old_policy_pass),
-        "fused AdamW": (torch.optim, "AdamW", unfused_adamw),
-    }
-    return patch.object(*patches[name]) if name else contextlib.nullcontext()
+    return patch.object(script, *PARTS[part]) if part else contextlib.nullcontext()
 
 
 def run_without(job: Job, take_turn: Callable[[], None]) -> None:

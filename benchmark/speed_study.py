@@ -15,7 +15,7 @@ from typing import Any
 
 import tyro
 
-from benchmark import speed, speed_grpo
+from benchmark import speed, speed_grpo, speed_plain
 
 
 @dataclass
@@ -26,15 +26,12 @@ class Case:
 
 
 LONG = 19  # copies of the schema, which make the prompts ten times as long
-PARTS = ["rollout", "CacheLayer", "guess", "cpu_attention"]
-PARTS += ["pack", "split_by_tokens", "action_logprobs", "grpo_update", "fused AdamW"]
 CASES = {
     "as it is": Case(),
-    **{f"without {part}": Case(without=part) for part in PARTS},
+    **{f"without {part}": Case(without=part) for part in speed_plain.PARTS},
     "groups of 4": Case(args={"group_size": 4}),
     "groups of 32": Case(args={"group_size": 32}),
     "long prompts": Case(schema_copies=LONG),
-    **{f"long, without {part}": Case(without=part, schema_copies=LONG) for part in ("CacheLayer", "cpu_attention")},
     "as it is, again": Case(),
 }
 

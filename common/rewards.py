@@ -1,8 +1,9 @@
-"""Turn raw rewards into advantages: mix them, normalise them within groups, whiten them."""
+"""Turn raw rewards into advantages: mix them, normalise them within groups, whiten them. Compare two sets."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, get_args
 
+import numpy as np
 import torch
 
 Scale = Literal["group", "batch", "none"]
@@ -49,3 +50,12 @@ def whiten(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     if mask.any():
         whitened[mask] = group_advantages(values[mask][None])[0]
     return whitened
+
+
+def paired_gain(before: Sequence[float], after: Sequence[float]) -> dict[str, float]:
+    """The mean difference, with a 95% bootstrap interval over examples."""
+    differences = np.array(after) - np.array(before)
+    rng = np.random.default_rng(0)
+    means = [rng.choice(differences, len(differences)).mean() for _ in range(10_000)]
+    low, high = np.percentile(means, [2.5, 97.5])
+    return {"mean": float(differences.mean()), "low": float(low), "high": float(high)}

@@ -15,6 +15,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from subprocess import PIPE
 from typing import Literal, get_args
 
 from cachetools import LRUCache
@@ -80,7 +81,8 @@ class _Pool:
                 time.sleep(wait)
             if worker is None or worker.poll() is not None:
                 command = [sys.executable, "-I", "-S", sql_worker.__file__, str(os.getpid())]
-                worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+                # In a session of its own, so that a signal to stop the run does not fail the step's last queries.
+                worker = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, start_new_session=True)
             assert worker.stdin and worker.stdout
             try:
                 pickle.dump(request, worker.stdin)
@@ -122,15 +124,31 @@ def clean(query: str) -> str:
     return query.rstrip("; ").lstrip()
 
 
-def execute(db: str | Path, query: str, *, timeout: float = 30.0, max_rows: int | None = None) -> Result:
-    """Run one read-only statement. Whatever goes wrong comes back in `error`."""
-    return _pool.run(db, clean(query), timeout, max_rows)
+def execute(
+    db: str | Path, query: str, *, timeout: float = 30.0, max_rows: int | None = None, strict: bool = False
+) -> Result:
+    """Run one read-only statement. Whatever goes wrong comes back in `error`.
+
+    SQLite reads an unknown "name" as text, which Spider's gold queries need. With `strict` it is an error.
+    """
+
+    def backticks(found: re.Match) -> str:  # which only ever hold a name
+        return "`" + found[1].replace('""', '"').replace("`", "``") + "`" if found[1] else found[0]
+
+    query = re.sub(rf'"((?:[^"]|"")*+)"|{QUOTED}', backticks, clean(query)) if strict else clean(query)
+    return _pool.run(db, query, timeout, max_rows)
 
 
 def result_text(result: Result, max_chars: int) -> str:
     """A result as a model sees it: a line for each row, or the error, with a note if anything was cut."""
+
+    def show(cell: object) -> str:
+        if isinstance(cell, bytes):
+            return f"(blob of {len(cell)} bytes)"
+        return "NULL" if cell is None else str(cell)
+
     lines = [" | ".join(result.columns)]
-    lines += [" | ".join("NULL" if cell is None else str(cell) for cell in row) for row in result.rows] or ["(no rows)"]
+    lines += [" | ".join(map(show, row)) for row in result.rows] or ["(no rows)"]
     text = f"Error: {result.error}" if result.error else "\n".join(lines)
     if len(text) > max_chars:
         return f"{text[:max_chars]}\n(cut at {max_chars} characters)"

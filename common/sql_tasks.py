@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from common import sql
+from common import files, sql
 from common.tables import parse_json, read_jsonl, read_table, read_text
 
 SAMPLE = Path(__file__).parent / "samples" / "sql"
@@ -106,9 +106,9 @@ def find_splits(folder: str | Path) -> dict[str, Split]:
     folder = Path(folder)
     splits = {}
     for split, stems in SPLIT_NAMES.items():
-        files = sorted(folder.glob("*")) + sorted(folder.glob(f"{split}*/*"))  # BIRD has train/ and dev_<date>/
+        paths = sorted(folder.glob("*")) + sorted(folder.glob(f"{split}*/*"))  # BIRD has train/ and dev_<date>/
         found = [
-            file for stem in stems for file in files if file.stem.lower() == stem and file.suffix.lower() in FORMATS
+            file for stem in stems for file in paths if file.stem.lower() == stem and file.suffix.lower() in FORMATS
         ]
         if found:
             splits[split] = Split(found[0], _find_db_root(found[0]))
@@ -146,7 +146,7 @@ def load_splits(settings: Any) -> tuple[list[Task], list[Task], list[Task]]:
                 return load(splits[name].file, settings.db_root or splits[name].db_root, settings.db)
         raise ValueError(f"{source}: has no {' or '.join(names)} split")
 
-    def draw(tasks: list[Task], size: int) -> list[Task]:
+    def choose(tasks: list[Task], size: int) -> list[Task]:
         chosen = random.Random(settings.data_seed).sample(range(len(tasks)), min(size, len(tasks)))
         return [tasks[index] for index in sorted(chosen)]
 
@@ -160,7 +160,7 @@ def load_splits(settings: Any) -> tuple[list[Task], list[Task], list[Task]]:
         train, test = hold_out(train, max(1, len(train) // 5), settings.data_seed, whole_databases=False)
         if not test:
             raise ValueError(f"{data}: too few questions to hold one out; add more, or pass --eval-data")
-    test = draw(test, settings.eval_size or len(test))
+    test = choose(test, settings.eval_size or len(test))
     check_gold(test, settings.sql_timeout)
     if settings.eval_only:
         return [], [], test
@@ -170,7 +170,7 @@ def load_splits(settings: Any) -> tuple[list[Task], list[Task], list[Task]]:
     else:
         size = min(settings.val_size, max(1, len(train) // 5))
         train, val = hold_out(train, size, settings.data_seed, whole_databases=True)
-    val = draw(val, settings.val_size)
+    val = choose(val, settings.val_size)
     check_gold(val, settings.sql_timeout)
     fit = check_gold(train, settings.sql_timeout, settings.keep_empty_gold)
     if not fit:
@@ -206,9 +206,42 @@ def add_schemas(
     return [[replace(task, schema=texts[task.db]) for task in tasks] for tasks in splits]
 
 
+def fingerprint(splits: Sequence[list[Task]]) -> str:
+    """It changes when a question, its gold query, its schema text, its split or a database's content does."""
+    databases = dict.fromkeys(task.db for tasks in splits for task in tasks)
+    paths = [path for db in databases for path in (db, Path(f"{db.resolve()}-wal")) if path.exists()]
+    rows = [[(task.question, task.gold, task.evidence, task.schema) for task in tasks] for tasks in splits]
+    return files.digest(paths, rows)
+
+
+def draw(tasks: list[Task], step: int, size: int, seed: str) -> list[Task]:
+    """The tasks of a step, counted from 1. Each epoch has its own order, in fours that share a database's schema."""
+    drawn: list[Task] = []
+    while len(drawn) < size:
+        epoch, start = divmod((step - 1) * size + len(drawn), len(tasks))
+        rng = random.Random(f"{seed} {epoch}")
+        order = sorted(rng.sample(tasks, len(tasks)), key=lambda task: str(task.db))
+        fours = [order[at : at + 4] for at in range(0, len(order), 4)]
+        rng.shuffle(fours)
+        drawn += [task for four in fours for task in four][start : start + size - len(drawn)]
+    return drawn
+
+
+def _gold_lines(tasks: list[Task]) -> bytes:
+    lines = [re.sub(r"\s", " ", sql.clean(task.gold)) + f"\t{task.db.stem}\n" for task in tasks]
+    return "".join(lines).encode(errors="backslashreplace")
+
+
 def write_for_spider(folder: Path, tasks: list[Task], answers: list[str | None]) -> None:
     """Write the two files that Spider's evaluator reads. It splits at tabs and lines, and needs no line to be empty."""
-    golds = [re.sub(r"\s", " ", sql.clean(task.gold)) + f"\t{task.db.stem}" for task in tasks]
     predictions = [re.sub(r"\s", " ", sql.clean(answer or "")) or "no answer" for answer in answers]
-    for name, lines in ("gold.sql", golds), ("predictions.sql", predictions):
-        (folder / name).write_text("\n".join(lines) + "\n", encoding="utf-8", errors="backslashreplace")
+    (folder / "gold.sql").write_bytes(_gold_lines(tasks))
+    (folder / "predictions.sql").write_text("\n".join(predictions) + "\n", encoding="utf-8", errors="backslashreplace")
+
+
+def check_reported(folder: Path, tasks: list[Task]) -> None:
+    """Refuse other questions than a run has reported on. A format 1 folder has no fingerprint to tell that by."""
+    if not (folder / "results.json").exists() or not (folder / "gold.sql").exists():
+        return
+    if (folder / "gold.sql").read_bytes().splitlines() != _gold_lines(tasks).splitlines():
+        raise ValueError(f"the data has changed since {folder} was started; use a new --run-dir")

@@ -50,12 +50,12 @@ def test_a_demo_gets_a_control_with_more_supervised_steps_and_no_rl(tmp_path, mo
     steps = 3 + controls.extra_steps(controls.read_lines(run / "metrics.jsonl"))
     assert [line["step"] for line in controls.read_lines(control / "metrics.jsonl")] == list(range(1 - steps, 1))
     changed = {"sft_steps": steps, "total_steps": 0, "run_dir": str(control)}
-    before, after = (controls.read_json(folder / "config.json")["args"] for folder in (run, control))
+    before, after = (controls.read_object(folder / "config.json")["args"] for folder in (run, control))
     assert after == before | changed and after["seed"] == 4
-    assert controls.read_json(tmp_path / "table.json")["grpo_rec"]["sft_steps"] == {"sft": [3], "control": [steps]}
+    assert controls.read_object(tmp_path / "table.json")["grpo_rec"]["sft_steps"] == {"sft": [3], "control": [steps]}
 
     controls.main(Settings(runs=(run,), output=tmp_path / "table.json"))
-    assert list(controls.read_json(tmp_path / "table.json")) == ["grpo_rec", str(run)]
+    assert list(controls.read_object(tmp_path / "table.json")) == ["grpo_rec", str(run)]
     assert capsys.readouterr().out.splitlines()[-1] == row.replace("grpo_rec", str(run))
     with pytest.raises(SystemExit, match="not a finished run"):
         controls.main(Settings(runs=(tmp_path,)))

@@ -10,6 +10,7 @@ from run_helpers import metrics
 
 import grpo_multiturn_sql
 import grpo_pointer_icd
+from common import tables
 
 SCRIPTS = sorted(file.stem for file in Path(__file__).parents[1].glob("*.py"))
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -65,5 +66,5 @@ def test_by_default_it_takes_the_gpu_and_the_sampler_stays_near_the_trainer(job)
     script, args = job
     args = replace(args, device=None, precision="auto")
     script.main(args)
-    assert script.read_json(Path(args.run_dir, "config.json"))["hardware"]["device"].startswith("cuda")
+    assert tables.read_object(Path(args.run_dir, "config.json"))["hardware"]["device"].startswith("cuda")
     assert max(row.get("losses/sampler_gap", 0) for row in metrics(args)) < 0.2

@@ -8,6 +8,7 @@ from conftest import QUESTIONS, write_questions
 from run_helpers import read_lines
 
 import grpo_multiturn_sql as script
+from common import tables
 from tools import eval_server
 
 
@@ -39,7 +40,7 @@ def settings(chat_server, db, tmp_path):
 def test_both_kinds_of_tool_call_reach_the_database(settings, chat_server, capsys):
     results = eval_server.main(settings)
     assert (results["n"], results["scores"], results["failed"]) == (3, {"model": 2 / 3}, [])
-    assert results == script.read_json(settings.run_dir / "results.json")
+    assert results == tables.read_object(settings.run_dir / "results.json")
     pets, owners, _ = (record["output"][0]["messages"] for record in read_lines(settings, "predictions.jsonl"))
     assert "\n6\n" in pets[1]["content"] and "\n3\n" in owners[1]["content"]
     assert pets[0]["content"] == owners[0]["content"].replace("owner", "pet")
@@ -53,7 +54,7 @@ def test_a_failing_request_is_not_a_wrong_answer_and_is_tried_again_on_resuming(
     chat_server.reply = lambda body: None if body["messages"][1]["content"].endswith("pets?") else chatty(body)
     with pytest.raises(SystemExit, match="1 of 3 questions failed.*503"):
         eval_server.main(settings)
-    results = script.read_json(settings.run_dir / "results.json")
+    results = tables.read_object(settings.run_dir / "results.json")
     assert (results["n"], results["scores"], results["failed"]) == (2, {"model": 0.5}, ["How many pets?"])
     assert len(chat_server.requests) == 2 + 2 + 1
 

@@ -58,7 +58,8 @@ def test_a_sweep_trial_starts_from_the_shared_warm_start_and_sends_no_text(name,
     rows = metrics(replace(args, run_dir=trial))
     assert rows[0]["step"] == 0 and rows[0]["val/score"] == metrics(start)[-1]["val/score"]
     assert sweep["metric"] == {"name": "val/score", "goal": "maximize"} and "val/score" in rows[-1]
-    assert {path.name for path in trial.iterdir()} == {"config.json", "script.py", "metrics.jsonl", "wandb"}
+    left = {path.name for path in trial.iterdir()} - {".lock", "episodes.jsonl"}
+    assert left == {"config.json", "script.py", "metrics.jsonl", "wandb"}
     assert b"val/score" in sent(trial) and SECRET.encode() not in sent(trial)
 
     script.main(replace(args, log_samples=True, report=True, run_dir="shown"))
@@ -128,6 +129,8 @@ def test_the_walkthrough_s_edits_apply_and_run(small, tmp_path, monkeypatch):
 
     task = Task("Q", tmp_path / "pets.sqlite", "SELECT name FROM pet")
     assert [mine.compute_reward(args, task, query) for query in (task.gold, "SELECT 1", "SELECT nope")] == [1, 0.1, 0]
+    outcomes = [mine.Outcome("rows"), mine.Outcome(answer=task.gold)]
+    assert mine.episode_reward(args, mine.Episode(task, [], [], outcomes=outcomes)) == 0.95
     call = '<tool_call>{"name": "peek", "arguments": {"table": "owner"}}</tool_call>'
     assert "2 | Shelter | Lima" in mine.env_step(args, task.db, call, 1).observation and "peek" in args.system_prompt
     new, old, mask = torch.tensor([[0.1, 0.3, 9.0]]), torch.zeros(1, 3), torch.tensor([[1.0, 1.0, 0.0]])

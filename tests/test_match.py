@@ -154,28 +154,3 @@ def test_twins_on_spider(spider):
 )
 def test_tidy(db, gold, expected):
     assert sql_rewrite.tidy(db, gold, sql.columns(db)) == (expected or gold)
-
-
-@pytest.mark.parametrize("query", ["SELECT 1", "SELECT COUNT(*) FROM pet", "SELECT pet.age FROM pet JOIN owner"])
-def test_a_corrupted_query_always_fails(db, query):
-    for seed in range(20):
-        broken = sql_rewrite.corrupt(db, query, "How old are they?", sql.columns(db), random.Random(seed))
-        assert sql.execute(db, broken).error
-
-
-@pytest.mark.parametrize(
-    "broken, gold, needed",
-    [
-        ("SELECT years FROM pet ORDER BY age", "SELECT age FROM pet ORDER BY age", "age from pet"),
-        ("SELECT name FROM pets WHERE name = 'FROM x'", "SELECT name FROM pet WHERE name = 'FROM x'", "pet"),
-        (
-            "SELECT name, city FROM pet",
-            "SELECT pet.name, owner.city FROM pet JOIN owner ON pet.owner_id = owner.id",
-            "owner.city from pet, owner",
-        ),
-        ("SELECT SELECT 1", "SELECT 1", "no table"),
-    ],
-)
-def test_advice_names_what_the_failed_query_lacked(db, broken, gold, needed):
-    advice = sql_rewrite.advise(broken, sql.execute(db, broken).error, gold, sql.columns(db))
-    assert advice == f"That failed. I need {needed}."

@@ -1,21 +1,26 @@
 """grpo_multiturn_sql.py: sampling, packing, the loss and the update, against slow and obvious versions."""
 
-import itertools
 import math
 import random
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from run_helpers import metrics
 
 import grpo_multiturn_sql as script
+from common import rewards, sql_scores, sql_tasks
 from common.sql_tasks import Task
 from grpo_multiturn_sql import Args, Outcome
 
 ARGS = Args(device="cpu", precision="fp32", system_prompt="Be brief.", max_turn_tokens=5, max_grad_norm=1e9)
-TASKS = [Task(question, None, "", schema=schema) for schema in ("t(a)", "u(b, c) " * 30) for question in ("A?", "B b?")]
+TASKS = [
+    Task(question, Path("db"), "", schema=schema) for schema in ("t(a)", "u(b, c) " * 30) for question in ("A?", "B b?")
+]
 
 
 @pytest.fixture(params=["llama", "qwen2"])
@@ -39,8 +44,9 @@ def talkative_environment(monkeypatch):
 
 
 def play(model, chat, args=ARGS, tasks=TASKS, count=3, temperature=1.0):
-    episodes = [episode for task in tasks for episode in script.start_episodes(args, chat, task, count)]
-    script.rollout(args, model, chat, episodes, temperature, random.Random(0))
+    episodes = [script.start_episode(args, chat, task) for task in tasks for _ in range(count)]
+    torch.manual_seed(0)
+    script.rollout(args, model, chat, episodes, temperature)
     return episodes
 
 
@@ -50,67 +56,82 @@ def plain_logprobs(model, episode, temperature):
     return (logits / temperature).log_softmax(-1)[range(len(before)), [episode.ids[at] for at in episode.actions]]
 
 
-def gradient(model, args, episodes, advantages, reference=None):
-    seen = []
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
-    optimizer.register_step_pre_hook(lambda *_: seen.extend(p.grad.flatten() for p in model.parameters()))
-    stats = script.grpo_update(args, model, reference, optimizer, episodes, advantages)
-    return torch.cat(seen), stats
+@pytest.fixture
+def update(chat, tmp_path_factory, monkeypatch):
+    """One step of the script's own loop on given episodes and advantages. Returns its gradients and its metrics."""
+
+    def step(model, args, episodes, advantages, reference=None):
+        args = replace(args, sft_steps=0, total_steps=1, warmup_steps=0, group_size=len(episodes), questions_per_step=1)
+        args = replace(args, model=model.name_or_path, run_dir=str(tmp_path_factory.mktemp("run")))
+        gradients, load, played = [], script.load_policy, iter(episodes)
+        policies = iter([None, None, reference])  # those of the warm start, of RL and of the KL term
+
+        def load_policy(*given):
+            policy, optimizer = load(*given)
+            grads = lambda *_: gradients.append([p.grad for p in policy.parameters()])  # noqa: E731
+            optimizer.register_step_pre_hook(grads)
+            return next(policies) or policy, optimizer
+
+        with monkeypatch.context() as patch, ExitStack() as cleanup:
+            patch.setattr(script, "load_policy", load_policy)
+            patch.setattr(script, "start_episode", lambda *_: replace(next(played)))
+            patch.setattr(script, "rollout", lambda *_: 0.0)
+            patch.setattr(script, "is_right", lambda *_: False)
+            patch.setattr(rewards, "group_advantages", lambda *_, **__: advantages[None])
+            run = script.Run(args, cleanup)
+            run.load({})
+            run.start()
+            script.train_grpo(args, run, chat, TASKS, [])
+        return gradients, metrics(args)[-1]
+
+    return step
 
 
 @pytest.mark.parametrize("temperature", [0.7, 1.0])
-@pytest.mark.parametrize("rollout_tokens", [4096, 300])
+@pytest.mark.parametrize("rollout_tokens", [4096, 300, 20])
 def test_sampler_trainer_and_plain_forward_agree(model, chat, temperature, rollout_tokens):
     episodes = play(model, chat, replace(ARGS, rollout_tokens=rollout_tokens), temperature=temperature)
     assert len({len(episode.outcomes) for episode in episodes}) > 1
-    logprobs, mask = script.action_logprobs(ARGS, model, episodes, temperature)
-    for episode, row, keep in zip(episodes, logprobs, mask.bool(), strict=True):
-        assert row[keep].tolist() == pytest.approx(episode.logprobs, abs=1e-4)
+    logprobs = script.action_logprobs(ARGS, model, episodes, temperature)
+    for episode, row in zip(episodes, logprobs, strict=True):
+        assert not row[len(episode.actions) :].any()
+        assert row[: len(episode.actions)].tolist() == pytest.approx(episode.logprobs, abs=1e-4)
         assert plain_logprobs(model, episode, temperature).tolist() == pytest.approx(episode.logprobs, abs=1e-4)
 
 
-def test_the_attention_of_other_devices_gives_the_same(model, chat, monkeypatch):
-    expected = play(model, chat)
-    registry = transformers.AttentionInterface._global_mapping
-    monkeypatch.setitem(registry, "cleantune_cpu", registry["sdpa"])
-    assert [episode.ids for episode in play(model, chat)] == [episode.ids for episode in expected]
-
-
-@pytest.mark.parametrize("right", [0, 2, 99])
-def test_guesses_save_passes_and_change_nothing(model, chat, monkeypatch, right):
-    passes = []
-    model.base_model.register_forward_hook(lambda *_: passes.append(1))
-    monkeypatch.setattr(script, "guess", lambda *_: [])
-    expected = play(model, chat, count=1, temperature=0.0)
-    unaided = len(passes)
-
-    def guess(ids, count):
-        future = next(episode.ids[len(ids) :] for episode in expected if episode.ids[: len(ids)] == ids)
-        return (future[:right] + [777] + future[right + 1 :])[:count]
-
-    monkeypatch.setattr(script, "guess", guess)
-    for actual, episode in zip(play(model, chat, count=1, temperature=0.0), expected, strict=True):
-        assert (actual.ids, actual.actions) == (episode.ids, episode.actions)
-        assert actual.logprobs == pytest.approx(episode.logprobs, abs=1e-4)
-    assert (len(passes) < 2 * unaided) == (right > 0)
-
-
-def test_guess():
-    assert script.guess([1, 2, 3, 4, 1, 2, 3, 5, 6, 7, 1, 2, 3], 2) == [5, 6]
-    assert script.guess([1, 2, 3, 4, 2, 3], 2) == script.guess([1, 2, 3, 4, 1, 2, 3], -1) == []
-
-
-def test_sampling_follows_the_whole_tempered_distribution():
-    logits = torch.tensor([0.0, 1.0, -1e4, 2.0] + [0.0] * 96)
-    probs = (logits / 0.5).softmax(-1)
-    (tokens,), (logprobs,), (entropy,) = script.sample(logits.bfloat16()[None], 20_000, 0.5, random.Random(0))
-    counts = Counter(tokens)
-    assert [counts[token] / 20_000 for token in range(100)] == pytest.approx(probs.tolist(), abs=0.01)
-    assert len(counts) == 99 and 2 not in counts
-    token, logprob = tokens[0], logprobs[0]
-    assert (logprob, entropy) == pytest.approx(
-        (math.log(probs[token]), torch.special.entr(probs).sum().item()), abs=1e-5
+@pytest.mark.parametrize("reply", [1, 200])
+def test_the_cache_stays_within_rollout_tokens_and_one_episode(model, chat, monkeypatch, reply):
+    monkeypatch.setattr(script, "env_step", lambda *given: Outcome("row " * reply if given[-1] < 3 else None))
+    slots = []
+    model.register_forward_pre_hook(
+        lambda _, __, given: slots.append(given["attention_mask"].shape[3]), with_kwargs=True
     )
+    episodes = play(model, chat, replace(ARGS, rollout_tokens=1024, max_turn_tokens=60 if reply == 1 else 5), count=6)
+    assert all(len(episode.outcomes) == 3 for episode in episodes)
+    assert 1000 < max(slots) <= 1024 + max(len(episode.ids) for episode in episodes)
+
+
+def fix_logits(model, rows):
+    """Whatever it reads, the model's next passes give these logits, and -10,000 for all other tokens."""
+
+    def hook(_, __, logits):
+        row = next(rows)
+        logits.fill_(-1e4)[..., list(row)] = torch.tensor(list(row.values()))
+
+    model.get_output_embeddings().register_forward_hook(hook)
+
+
+def test_sampling_follows_the_whole_tempered_distribution(model, chat, monkeypatch):
+    logits = dict.fromkeys(range(100, 160), 0.0) | {100: 1.0, 101: 2.0}
+    probs = dict(zip(logits, (torch.tensor(list(logits.values())) / 0.5).softmax(0).tolist(), strict=True))
+    fix_logits(model, iter(lambda: logits, None))
+    monkeypatch.setattr(script, "env_step", lambda *_: Outcome())
+    episodes = play(model, chat, replace(ARGS, max_turn_tokens=50), TASKS[:1], count=40, temperature=0.5)
+    counts = Counter(episode.ids[at] for episode in episodes for at in episode.actions)
+    assert {token: count / 2000 for token, count in counts.items()} == pytest.approx(probs, abs=0.03)
+    first = episodes[0]
+    assert first.logprobs == pytest.approx([math.log(probs[first.ids[at]]) for at in first.actions], abs=1e-4)
+    assert first.entropy / 50 == pytest.approx(-sum(p * math.log(p) for p in probs.values()), abs=1e-4)
 
 
 def test_the_checkpoints_generation_settings_are_ignored(model, chat):
@@ -126,10 +147,9 @@ def test_greedy_output_does_not_depend_on_neighbours(model, chat):
 
 
 @pytest.mark.parametrize("end", [2, 0], ids=["end of turn and pad", "another end token"])
-def test_an_end_token_stops_the_turn_and_is_trained(model, chat, monkeypatch, end):
+def test_an_end_token_stops_the_turn_and_is_trained(model, chat, end):
     tokens = iter([*chat.tokenizer.convert_tokens_to_ids(["c", "a", "t"]), end])  # not how "cat" would be encoded
-    monkeypatch.setattr(script, "sample", lambda *_: ([[next(tokens)]], [[0.0]], [0.0]))
-    monkeypatch.setattr(script, "guess", lambda *_: [])
+    fix_logits(model, ({token: 0.0} for token in tokens))
     (episode,) = play(model, chat, tasks=TASKS[:1], count=1)
     assert episode.answer == "cat" and not episode.cut
     assert [episode.ids[at] for at in episode.actions] == [*chat.tokenizer.convert_tokens_to_ids(list("cat")), end]
@@ -138,69 +158,54 @@ def test_an_end_token_stops_the_turn_and_is_trained(model, chat, monkeypatch, en
 
 def test_cut_turns_are_closed_marked_and_only_sampled_tokens_are_actions(model, chat):
     episodes = play(model, chat)
-    assert script.describe_episodes(episodes)["cut"] == 1
+    assert sql_scores.describe(episodes)["cut"] == 1
     for episode in episodes:
-        assert len(episode.actions) == len(episode.entropies) == 5 * len(episode.outcomes)
+        assert len(episode.actions) == len(episode.logprobs) == 5 * len(episode.outcomes)
         rest = [token for at, token in enumerate(episode.ids) if at not in episode.actions]
         emptied = [m | {"content": ""} if m["role"] == "assistant" else m for m in episode.messages]
         assert chat.tokenizer.decode(rest) + "\n" == chat.tokenizer.apply_chat_template(emptied, tokenize=False)
 
 
 def test_the_episode_limit_holds(model, chat):
-    for limit in (len(script.start_episodes(ARGS, chat, TASKS[0])[0].ids) + more for more in (2, 8, 22)):
+    for limit in (len(script.start_episode(ARGS, chat, TASKS[0]).ids) + more for more in (2, 8, 22)):
         episodes = play(model, chat, replace(ARGS, max_episode_tokens=limit), TASKS[:1], count=6)
         assert all(episode.cut and episode.actions[-1] < limit for episode in episodes)
-
-
-def test_pack_holds_each_prefix_once():
-    rng = random.Random(0)
-    for _ in range(100):
-        sequences = [rng.choices([1, 2], k=rng.randint(1, 6)) for _ in range(5)]
-        packed = script.pack(sequences, [0] * 5, torch.device("cpu"))
-        assert packed.ids.shape[1] == len({tuple(s[: n + 1]) for s in sequences for n in range(len(s))})
-        for sequence, uses in zip(sequences, packed.uses, strict=True):
-            assert packed.ids[0, uses].tolist() == sequence
-            assert packed.positions[0, uses].tolist() == list(range(len(sequence)))
-        batches = script.split_by_tokens([script.Episode(None, [], ids) for ids in sequences], budget=12)
-        assert sorted(sum(batches, [])) == list(range(5))
-        assert all(script.pack([sequences[i] for i in b], [0] * len(b), "cpu").ids.shape[1] <= 12 for b in batches)
 
 
 def packed_size(sequences):
     return len({tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))})
 
 
-def test_batches_hold_the_fewest_tokens_of_all_ways_to_cut():
+def test_pack_holds_each_prefix_once_and_a_token_sees_its_own_past_alone():
     rng = random.Random(0)
     for _ in range(100):
-        sequences = sorted(rng.choices([1, 2], k=rng.randint(1, 10)) for _ in range(6))
-        budget = rng.randint(1, 20)
-        totals = []
-        for cuts in itertools.product([False, True], repeat=5):
-            edges = [0, *itertools.compress(range(1, 6), cuts), 6]
-            parts = [sequences[start:end] for start, end in itertools.pairwise(edges)]
-            if all(packed_size(part) <= max(budget, len(part[0]) + budget // 2) for part in parts):
-                totals.append(sum(map(packed_size, parts)))
+        sequences = [rng.choices([1, 2], k=rng.randint(1, 6)) for _ in range(5)]
+        inputs, paths, _ = script.pack(sequences, torch.zeros(5, 0, dtype=torch.bool), torch.float32)
+        assert inputs["input_ids"].shape[1] == packed_size(sequences)
+        for sequence, path in zip(sequences, paths, strict=True):
+            assert inputs["input_ids"][0, path].tolist() == sequence
+            assert inputs["position_ids"][0, path].tolist() == list(range(len(sequence)))
+            for at, slot in enumerate(path):
+                assert (inputs["attention_mask"][0, 0, slot] == 0).nonzero()[:, 0].tolist() == path[: at + 1]
+
+
+def test_batches_hold_every_episode_once_and_keep_to_the_budget():
+    rng = random.Random(0)
+    for _ in range(100):
+        sequences, budget = [rng.choices([1, 2], k=rng.randint(1, 10)) for _ in range(6)], rng.randint(1, 20)
         batches = script.split_by_tokens([script.Episode(None, [], ids) for ids in sequences], budget)
-        assert sum(batches, []) == list(range(6))
-        assert sum(packed_size([sequences[index] for index in batch]) for batch in batches) == min(totals)
+        assert [episode.ids for batch in batches for episode in batch] == sorted(sequences)
+        assert all(packed_size([each.ids for each in batch]) <= len(batch[0].ids) + budget for batch in batches)
 
 
 def test_a_prompt_longer_than_the_budget_is_still_shared():
     episodes = [script.Episode(None, [], [1] * 1000 + [number] * 20) for number in range(2, 10)]
-    assert script.split_by_tokens(episodes, budget=768) == [list(range(8))]
+    assert script.split_by_tokens(episodes, budget=768) == [episodes]
     assert script.split_by_tokens([], budget=768) == []
 
 
-def test_the_cache_layer_holds_what_the_usual_one_does():
-    rng, ours, usual = random.Random(0), script.CacheLayer(), transformers.DynamicLayer()
-    for _ in range(50):
-        keys, values = torch.randn(2, 1, 3, rng.choice([1, 1, 2, 30]), 4)
-        torch.testing.assert_close(ours.update(keys, values), usual.update(keys, values), atol=0, rtol=0)
-
-
 @pytest.mark.parametrize("loss_type, kl_coef", [("dapo", 0.0), ("grpo", 0.0), ("dr_grpo", 0.0), ("dapo", 0.3)])
-def test_gradient_is_that_of_one_plain_forward_per_episode(model, chat, tiny_models, monkeypatch, loss_type, kl_coef):
+def test_gradient_is_that_of_one_plain_forward_per_episode(model, chat, tiny_models, update, loss_type, kl_coef):
     args = replace(ARGS, loss_type=loss_type, kl_coef=kl_coef, temperature=0.8)
     reference = script.load_model(tiny_models["llama"], torch.device("cpu"), torch.float32).requires_grad_(False)
     reference.model.norm.weight.mul_(0.8)
@@ -211,42 +216,46 @@ def test_gradient_is_that_of_one_plain_forward_per_episode(model, chat, tiny_mod
     for episode, advantage in zip(episodes, advantages, strict=True):
         logprobs = plain_logprobs(model, episode, 0.8)
         log_ratio = plain_logprobs(reference, episode, 0.8) - logprobs
-        divisor = {"dapo": tokens, "grpo": 8 * len(logprobs), "dr_grpo": 8 * 5 * 7}[loss_type]
+        divisor = {"dapo": tokens, "grpo": 8 * len(logprobs), "dr_grpo": 8 * 5 * (args.max_turns + 1)}[loss_type]
         ((-advantage * logprobs + kl_coef * (log_ratio.exp() - log_ratio - 1)).sum() / divisor).backward()
     expected = torch.cat([p.grad.flatten() for p in model.parameters()])
-    model.zero_grad()
-    monkeypatch.setattr(script, "LOGITS_AT_ONCE", 20 * model.config.vocab_size)
-    for budget in (1, 10_000):
-        actual, _ = gradient(model, replace(args, micro_batch_tokens=budget), episodes, advantages, reference)
-        assert (actual - expected).norm() < 1e-4 * expected.norm()
+    for budget, checkpointing in (1, False), (10_000, True):
+        args = replace(args, micro_batch_tokens=budget, activation_checkpointing=checkpointing)
+        (actual,), _ = update(model, args, episodes, advantages, reference)
+        assert (torch.cat([each.flatten() for each in actual]) - expected).norm() < 1e-4 * expected.norm()
 
+
+def test_more_actions_than_one_chunk_of_logits_holds(model):
+    ids = random.Random(0).choices(range(100, 200), k=600)
+    episode = script.Episode(None, [], ids, actions=list(range(10, 600)))
+    actual = script.action_logprobs(ARGS, model, [episode], 0.9)[0]
+    torch.testing.assert_close(actual, plain_logprobs(model, episode, 0.9), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_activation_checkpointing_runs_each_layer_again(tiny_models, checkpointing):
+    policy, _ = script.load_policy(replace(ARGS, activation_checkpointing=checkpointing), tiny_models["llama"], {})
     calls = []
-    model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
-    script.checkpoint_layers(model)
-    actual, _ = gradient(model, replace(args, micro_batch_tokens=10_000), episodes, advantages, reference)
-    assert (actual - expected).norm() < 1e-4 * expected.norm() and len(calls) == 2
+    policy.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    script.action_logprobs(ARGS, policy, [script.Episode(None, [], [5, 6, 7], actions=[2])], 1.0).sum().backward()
+    assert len(calls) == 1 + checkpointing
 
 
-def test_first_ratio_is_one_and_first_kl_is_zero(model, chat):
-    args = replace(ARGS, kl_coef=0.1, temperature=0.7, clip_low=1e-4, clip_high=1e-4)
-    _, stats = gradient(model, args, play(model, chat, count=1, temperature=0.7), torch.ones(4), reference=model)
+def test_first_ratio_is_one_and_first_kl_is_zero(model, chat, update):
+    args = replace(ARGS, kl_coef=0.1, temperature=0.7, clip_low=1e-4, clip_high=1e-4, micro_batch_tokens=30)
+    _, stats = update(model, args, play(model, chat, count=1, temperature=0.7), torch.ones(4))
     assert stats["losses/loss"] == pytest.approx(-1)
     assert stats["losses/kl"] == stats["losses/clip_fraction"] == 0 and stats["losses/sampler_gap"] < 1e-5
 
 
-def test_later_updates_are_against_the_policy_that_sampled(model, chat):
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
-    stats = script.grpo_update(
-        replace(ARGS, update_epochs=3), model, None, optimizer, play(model, chat), torch.ones(12)
-    )
-    assert 0.2 < stats["losses/clip_fraction"] <= 2 / 3
+def test_later_updates_are_against_the_policy_that_sampled(model, chat, update):
+    _, stats = update(model, replace(ARGS, update_epochs=3, learning_rate=0.03), play(model, chat), torch.ones(12))
+    assert 0.2 < stats["losses/clip_fraction"] <= 2 / 3 and stats["losses/kl"] == 0
 
 
-def test_a_step_with_no_signal_changes_nothing(model, chat):
-    before = [p.clone() for p in model.parameters()]
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    stats = script.grpo_update(ARGS, model, None, optimizer, play(model, chat, count=1), torch.zeros(4))
-    assert set(stats.values()) == {0} and all(map(torch.equal, before, model.parameters()))
+def test_a_step_with_no_signal_changes_nothing(model, chat, update):
+    (gradient,), stats = update(model, ARGS, play(model, chat, count=1), torch.zeros(4))
+    assert set(gradient) == {None} and {value for name, value in stats.items() if "losses/" in name} == {0}
 
 
 @pytest.mark.parametrize(
@@ -284,30 +293,35 @@ def test_a_model_that_packing_would_get_wrong_is_refused(config, message):
 
 
 @pytest.mark.parametrize("scale", [0.01, 1.0, 100.0])
-def test_the_model_check_tells_rounding_from_a_leak_at_any_size_of_logits(tiny_models, monkeypatch, scale):
+def test_the_model_check_tells_rounding_from_a_leak_at_any_size_of_logits(tiny_models, scale):
     """A fine-tuned SmolLM2 has had packed and plain logits 0.012 apart in fp32, from rounding alone."""
     model = script.load_model(tiny_models["llama"], torch.device("cpu"), torch.float32)
     model.model.norm.weight.data *= scale
-    forward = script.forward_packed
-    monkeypatch.setattr(script, "forward_packed", lambda *given: forward(*given) * 1.002)
+    rounding = model.model.norm.register_forward_hook(lambda _, __, out: out * 1.002 if out.shape[1] == 5 else out)
     script.check_model(ARGS, model)
+    rounding.remove()
 
-    def leak(model, packed, dtype):
-        packed.uses[:] = True
-        return forward(model, packed, dtype)
+    def leak(_, given, named):
+        return given, {name: value for name, value in named.items() if name != "attention_mask"}
 
-    monkeypatch.setattr(script, "forward_packed", leak)
+    model.register_forward_pre_hook(leak, with_kwargs=True)
     with pytest.raises(ValueError, match="packed rows"):
         script.check_model(ARGS, model)
 
 
 def test_each_epoch_draws_every_question_once():
     tasks = [Task(str(n), str(n % 3), "") for n in range(10)]
-    drawn = [task for step in range(1, 6) for task in script.draw_tasks(tasks, step, 4, "seed", run=2)]
+    drawn = [task for step in range(1, 6) for task in sql_tasks.draw(tasks, step, 4, "seed")]
     assert Counter(drawn[:10]) == Counter(drawn[10:]) == Counter(tasks) and drawn[:10] != drawn[10:]
 
 
 def test_paired_gain():
-    gain = script.paired_gain([0, 1] * 200, [1, 1] * 200)
+    gain = rewards.paired_gain([0, 1] * 200, [1, 1] * 200)
     assert gain == pytest.approx({"mean": 0.5, "low": 0.5 - 1.96 * 0.025, "high": 0.5 + 1.96 * 0.025}, abs=0.004)
-    assert script.paired_gain([0, 1] * 9, [0, 1] * 9) == {"mean": 0, "low": 0, "high": 0}
+    assert rewards.paired_gain([0, 1] * 9, [0, 1] * 9) == {"mean": 0, "low": 0, "high": 0}
+
+
+def test_fp32_products_on_a_cpu_are_not_rounded_to_bf16():
+    script.choose_hardware(ARGS)
+    a, b = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0))
+    assert (torch.nn.functional.linear(a, b) - a.double() @ b.double().T).abs().max() < 1e-3  # bf16 is off by 0.1

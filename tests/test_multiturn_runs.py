@@ -1,4 +1,4 @@
-"""grpo_multiturn_sql.py from end to end: learning, the run folder, resuming and the command line."""
+"""grpo_multiturn_sql.py from end to end: learning, what a run shows, and the command line."""
 
 import itertools
 import json
@@ -7,46 +7,18 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import QUESTIONS, make_db, write_questions
-from run_helpers import metrics, read_lines, run_with_failing_writes, weights
+from conftest import QUESTIONS, write_questions
+from multiturn_fixtures import args, common_args, toy_task  # noqa: F401
+from run_helpers import metrics, read_lines, weights
 
 import grpo_multiturn_sql as script
+from common import sql_scores
 from grpo_multiturn_sql import Args, Outcome
-
-
-@pytest.fixture(scope="module")
-def common_args(tiny_models, tmp_path_factory):
-    folder = make_db(tmp_path_factory.mktemp("data") / "pets.sqlite").parent
-    return Args(
-        data=str(write_questions(folder / "questions.json")),
-        model=tiny_models["qwen2"],
-        system_prompt="Be brief.",
-        device="cpu",
-        precision="fp32",
-        sft_steps=0,
-        sft_batch_size=2,
-        total_steps=1,
-        questions_per_step=2,
-        group_size=4,
-        max_turn_tokens=2,
-    )
-
-
-@pytest.fixture
-def args(common_args, tmp_path):
-    return replace(common_args, run_dir=str(tmp_path / "run"))
-
-
-@pytest.fixture
-def toy_task(monkeypatch):
-    """Whatever the model writes is its answer, and it is right if it holds an "e"."""
-    monkeypatch.setattr(script, "env_step", lambda args, db, text, turn: Outcome(answer=text))
-    monkeypatch.setattr(script, "compute_reward", lambda args, task, answer: float("e" in answer))
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -80,7 +52,7 @@ def test_equal_prompts_keep_their_own_targets(args, toy_task, monkeypatch, db):
 
 def test_a_nan_reward_stops_the_run(args, monkeypatch):
     monkeypatch.setattr(script, "compute_reward", lambda *_: math.nan)
-    with pytest.raises(ValueError, match="compute_reward returned NaN"):
+    with pytest.raises(ValueError, match="episode_reward returned NaN"):
         script.main(args)
 
 
@@ -130,48 +102,69 @@ def test_a_whole_run_writes_its_folder_and_scores_the_same_afresh(args, tmp_path
     assert read_lines(again, "predictions.jsonl") == read_lines(args, "predictions.jsonl")
 
 
-def test_a_run_stopped_at_any_write_resumes_to_the_same_end(args, toy_task, monkeypatch, tmp_path):
-    args = replace(args, sft_steps=2, total_steps=4, save_every=2, eval_every=2, kl_coef=0.1, learning_rate=0.01)
-    results = script.main(args)
-    assert metrics(args)[-1]["losses/kl"] > 0
+def test_a_reward_can_read_the_episode_and_accuracy_still_comes_from_the_match(args, db, monkeypatch):
+    def env_step(args, db, text, turn):
+        return Outcome("again") if turn == 1 and "e" in text else Outcome(answer=f"SELECT {int(turn == 2)}")
 
-    broken = replace(args, run_dir=str(tmp_path / "broken"))
-    assert run_with_failing_writes(script, broken, monkeypatch) == 3
-    assert metrics(broken) == metrics(args) and torch.equal(weights(broken), weights(args))
-    assert script.main(broken)["scores"] == results["scores"]
-
-
-def test_finished_extended_and_changed_runs(args, toy_task, monkeypatch, tmp_path, capsys):
-    args = replace(args, total_steps=3, eval_every=1, learning_rate=0.01)
+    monkeypatch.setattr(script, "env_step", env_step)
+    monkeypatch.setattr(script, "episode_reward", lambda args, episode: 10 - len(episode.outcomes))
+    data = str(write_questions(db.parent / "q.json", [("One?", "SELECT 1")]))
+    args = replace(args, data=data, eval_data=data, val_size=0, total_steps=2, group_size=8, max_turn_tokens=1)
     script.main(args)
-    short = replace(args, total_steps=1, run_dir=str(tmp_path / "short"))
-    script.main(short)
-    (tmp_path / "short" / "script.py").write_text("# an earlier version")
-    capsys.readouterr()
-    results = script.main(replace(short, total_steps=3, save_every=1))
+    for row in metrics(args)[1:]:
+        assert 0 < row["charts/accuracy"] == row["charts/turns"] - 1 == 9 - row["charts/reward"] < 1
+        episodes = [each for each in read_lines(args, "episodes.jsonl") if each["step"] == row["step"]]
+        assert len(episodes) == 16 and {each["question"] for each in episodes} == {"One?"}
+        assert {(len(each["messages"]), each["reward"]) for each in episodes} == {(1, 9), (3, 8)}
+        assert all(each["advantage"] * (each["reward"] - 8.5) >= 0 for each in episodes)
+
+
+@pytest.mark.parametrize(
+    "cut, no_answer, accuracy, cause",
+    [(1, 1, 0, "--max-turn-tokens"), (0, 1, 0, "no <answer>"), (0, 0, 1, "too easy"), (0, 0, 0, "hardly any answer")]
+    + [(0, 0, 0.5, "--temperature")],
+)
+def test_the_cause_of_three_steps_without_signal_is_named(capsys, cut, no_answer, accuracy, cause):
+    dead = {"charts/no_signal": 1, "charts/cut": cut, "charts/no_answer": no_answer, "charts/accuracy": accuracy}
+    sql_scores.warn_of_no_signal([dead, dead, dead | {"charts/no_signal": 0.9}, dead, dead])
+    assert not capsys.readouterr().err
+    sql_scores.warn_of_no_signal([{"step": 0}, dead, dead, dead])
+    assert cause in capsys.readouterr().err
+
+
+def test_a_dead_run_warns_and_a_run_ends_with_a_question_before_and_after(args, capsys):
+    script.main(replace(args, total_steps=4))
     printed = capsys.readouterr()
-    assert "script has changed" in printed.err and "scoring rl" in printed.out and "scoring sft" not in printed.out
-    assert metrics(short) == metrics(args) and torch.equal(weights(short), weights(args))
-
-    monkeypatch.setattr(script, "load_model", None)
-    assert script.main(replace(short, total_steps=3)) == results
-    for change, message in ({"seed": 2}, "--seed 1"), ({"total_steps": 2}, "--total-steps 3"):
-        with pytest.raises(SystemExit, match=message):
-            script.main(replace(args, **change))
+    assert printed.err.count("no signal for 3 steps") == 1
+    (record,) = read_lines(args, "predictions.jsonl")
+    shown = printed.out.split(record["question"])[1]
+    assert "Before RL" in shown and record["output"][0]["messages"][0]["content"] in shown.split("After RL")[1]
 
 
-def test_a_run_can_leave_the_reported_split_for_later(args, toy_task):
-    assert script.main(replace(args, report=False)) == {}
-    assert {path.name for path in Path(args.run_dir).iterdir()}.isdisjoint({"scored", "results.json"})
-    before = read_lines(args, "metrics.jsonl")
-    assert set(script.main(args)["scores"]) == {"sft", "rl"} and read_lines(args, "metrics.jsonl") == before
+def test_the_question_shown_is_the_one_that_gained_most_and_cannot_drive_the_terminal():
+    def record(question, score, text):
+        return {"question": question, "scores": {"score": score}, "output": [{"messages": [{"content": text}]}]}
+
+    before, after = [record("A", 1, "a"), record("B", 0, "guess")], [record("A", 1, "a"), record("B", 1, "\x1b[2Jlook")]
+    assert sql_scores.show_change(before, after).split("most: ")[1] == (
+        "B\n\nBefore RL, with a score of 0:\nguess\n\nAfter RL, with a score of 1:\n\\x1b[2Jlook"
+    )
 
 
-def test_a_folder_with_other_things_in_it_is_not_overwritten(args):
-    shutil.copytree(args.model, args.run_dir)
-    with pytest.raises(SystemExit, match="--run-dir"):
+def test_a_copy_s_own_flags_may_be_negative():
+    @dataclass
+    class Mine(Args):
+        penalty: float = -0.1
+
+    script.check_args(Mine())
+    with pytest.raises(ValueError, match="--kl-coef must be 0 or more"):
+        script.check_args(Mine(kl_coef=-0.1))
+
+
+def test_torchrun_on_the_script_itself_is_pointed_to_the_tool(args, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(SystemExit, match="tools.train_distributed"):
         script.main(args)
-    assert "hidden_size" in (Path(args.run_dir) / "config.json").read_text()
 
 
 @pytest.mark.parametrize(
@@ -187,6 +180,7 @@ def test_a_folder_with_other_things_in_it_is_not_overwritten(args):
         ({"learning_rate": math.nan}, "--learning-rate"),
         ({"sft_steps": -1}, "--sft-steps"),
         ({"max_episode_tokens": 10}, "--max-episode-tokens"),
+        ({"keep": "best", "val_size": 0}, "--keep best"),
         ({"device": "abacus"}, "--device abacus"),
     ],
 )

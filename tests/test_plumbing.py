@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pytest
 
-SQL, PPO = ["grpo_multiturn_sql", "ppo_text2sql"], ["ppo_text2sql", "ppo_detox"]
+PPO = ["ppo_text2sql", "ppo_detox"]
 IN_ALL = """flag parse_args choose_hardware open_run start_tracking print_results paired_gain pad write_file write_lines
     write_json read_json optimizer_step log_samples close_run"""
 IN_PPO = """Completion decoder_prefix split_by_tokens encode SharingLinear decode sample rollout make_value_head
     estimate_values compute_gae ppo_loss adapt_kl_coef PickLogprobs sft_update measure_kl ppo_update
     describe_completions check_model"""
-ALL = sorted({*SQL, *PPO, "grpo_rec", "grpo_pointer_icd"})
+ALL = [*PPO, "grpo_rec", "grpo_pointer_icd"]  # the main script has a `Run` class in place of these, with its own tests
 SHARED = dict.fromkeys(IN_ALL.split(), ALL) | dict.fromkeys(IN_PPO.split(), PPO)
-SHARED |= {"draw_tasks": SQL, "draw_indices": ["ppo_detox", "grpo_rec"]}
+SHARED |= {"draw_indices": ["ppo_detox", "grpo_rec"]}
 SHARED["save_model"] = [name for name in ALL if name != "grpo_pointer_icd"]
 TREES = {name: ast.parse((Path(__file__).parents[1] / f"{name}.py").read_text()) for name in ALL}
 

@@ -6,6 +6,7 @@ import torch
 
 import grpo_multiturn_sql as script
 from benchmark import speed, speed_grpo, speed_plain, speed_study
+from common import tables
 
 
 def test_the_ratio_is_the_median_over_steps_against_the_fastest_peer():
@@ -39,26 +40,25 @@ def test_the_peer_s_rollout_trains_on_what_it_wrote_and_not_on_the_tool_s_replie
         assert tokenizer.decode(ids).count("<tool_response>") == 2 and "Error" not in tokenizer.decode(ids)
 
 
-@pytest.mark.parametrize("part", ["pack", "split_by_tokens", "cpu_attention", "action_logprobs", "grpo_update"])
-def test_a_plain_stand_in_makes_the_same_update(tiny_models, part):
-    args = script.Args(precision="fp32", device="cpu", micro_batch_tokens=8)
+@pytest.mark.parametrize("part", ["packing in the update", "reusing the update's pass"])
+def test_a_plain_stand_in_gives_the_same_gradient(tiny_models, part):
+    args = script.Args(precision="fp32", device="cpu")
     rows = [[5, 6, 7, 8, 9], [5, 6, 7, 9, 9, 4], [5, 3, 2, 8]]
-    episodes = [script.Episode(None, [], ids, [2, len(ids) - 1], [0.0, 0.0]) for ids in rows]
+    episodes = [script.Episode(None, [], ids, actions=[2, len(ids) - 1]) for ids in rows]
 
-    def updated():
-        policy, _ = script.load_policy(args, tiny_models["llama"])
-        optimizer = torch.optim.SGD(policy.parameters(), lr=1.0)
-        script.grpo_update(args, policy, None, optimizer, episodes, torch.tensor([1.0, -2.0, 0.5]))
-        return policy.state_dict()
+    def gradient():
+        policy, _ = script.load_policy(args, tiny_models["llama"], {})
+        script.action_logprobs(args, policy, episodes, 1.0).sum().backward()
+        return [weight.grad for weight in policy.parameters()]
 
-    fast = updated()
+    fast = gradient()
     with speed_plain.stand_in(part):
-        torch.testing.assert_close(updated(), fast, atol=1e-5, rtol=1e-4)
+        torch.testing.assert_close(gradient(), fast, atol=1e-4, rtol=1e-4)
 
 
 def test_the_study_runs_a_case_and_refuses_an_unknown_one(tiny_models, tmp_path):
-    speed_study.main(speed_study.Settings(("without rollout",), tiny_models["llama"], 1, 2, tmp_path))
-    saved = script.read_json(tmp_path / f"speed_study_{speed.PRECISION}.json")
-    assert len(saved["without rollout"]["seconds"]) == 1
+    speed_study.main(speed_study.Settings(("without the shared sampler",), tiny_models["llama"], 1, 2, tmp_path))
+    saved = tables.read_object(tmp_path / f"speed_study_{speed.PRECISION}.json")
+    assert len(saved["without the shared sampler"]["seconds"]) == 1
     with pytest.raises(SystemExit, match="groups of 32"):
         speed_study.main(speed_study.Settings(("groups of 33",)))

@@ -5,7 +5,6 @@
 The run may be either SQL script's. Its prompt settings and limits apply, and its queries run in the sandbox.
 """
 
-import random
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -29,11 +28,11 @@ def converse(args: Any, task: sql_tasks.Task) -> tuple[list[dict[str, str]], str
     script = grpo_multiturn_sql
     ((task,),) = sql_tasks.add_schemas([[task]], args.tables, args.schema_values, args.schema_notes)
     chat = script.Chat(args.model, args.system_prompt)
-    (episode,) = script.start_episodes(args, chat, task)
+    episode = script.start_episode(args, chat, task)
     if episode.done:
         raise ValueError(f"the schema and the question take more than the run's {args.max_episode_tokens} tokens")
     model = script.load_model(args.model, *script.choose_hardware(args))
-    script.rollout(args, model, chat, [episode], 0.0, random.Random())
+    script.rollout(args, model, chat, [episode], 0.0)
     return episode.messages[2:], episode.answer
 
 
@@ -67,8 +66,9 @@ def ask(run: str | Path, db: str | Path, question: str) -> Reply:
     known |= {"model": str(Path(run, "model")), "device": None}
     args = replace(defaults, **known)
     turns, query = answer(args, sql_tasks.Task(question.strip(), Path(db), gold=""))
-    result = sql.execute(db, query, timeout=args.sql_timeout) if query else sql.Result(error="the model gave no answer")
-    return Reply(turns, query, result)
+    if not query:
+        return Reply(turns, query, sql.Result(error="the model gave no answer"))
+    return Reply(turns, query, sql.execute(db, query, timeout=args.sql_timeout, strict=True))
 
 
 def main(run: Path, db: Path, question: str, /, max_chars: int = 9000) -> None:

@@ -10,7 +10,8 @@ from statistics import mean
 from typing import Any
 
 from common import tables
-from grpo_multiturn_sql import FORMAT_VERSION, paired_gain, read_json
+from common.rewards import paired_gain
+from grpo_multiturn_sql import FORMAT_VERSION
 
 # These change nothing in what a run learns, so runs that differ in them alone are one group's seeds.
 INCIDENTAL = {
@@ -51,7 +52,7 @@ def read_run(folder: Path) -> Run:
     if not (folder / "config.json").is_file():
         raise ValueError(f"{folder} is not a run folder: it has no config.json")
     config = tables.read_object(folder / "config.json")
-    if config.get("format_version") != FORMAT_VERSION or "args" not in config:
+    if config.get("format_version") not in range(1, FORMAT_VERSION + 1) or "args" not in config:
         raise ValueError(f"{folder} is not a run folder that this release reads")
 
     def lines(name: str) -> list[Record]:
@@ -61,7 +62,7 @@ def read_run(folder: Path) -> Run:
 
     results = tables.read_object(folder / "results.json") if (folder / "results.json").exists() else {}
     start = folder / "scored" / "step_0.json"
-    before = read_json(start)["records"] if "gain" in results and start.exists() else []
+    before = tables.read_object(start)["records"] if "gain" in results and start.exists() else []
     script = next((script for flag, script in MARKS.items() if flag in config["args"]), "script")
     run = Run(str(folder), script, config["args"], lines("metrics.jsonl"), results, before, lines("predictions.jsonl"))
     if (folder / "script.py").exists():

@@ -14,7 +14,7 @@ from typing import Any
 
 import tyro
 
-from grpo_multiturn_sql import write_lines
+from common import files
 
 FOLDERS = {"synsql": "SynSQL-2.5M/databases", "spider": "spider/database", "bird": "bird/train/train_databases"}
 
@@ -67,7 +67,8 @@ def main(source: Path, databases: Path, output: Path, /) -> None:
         sys.exit("error: reading Parquet needs `pip install pyarrow`")
     except (ValueError, OSError, KeyError, TypeError, AttributeError) as error:
         sys.exit(f"error: {where}: {error}" + " is missing" * isinstance(error, KeyError))
-    write_lines(output, lines)
+    text = "".join(line + "\n" for line in lines)
+    files.write(output, lambda new: new.write_text(text, encoding="utf-8", errors="backslashreplace"))
     print(f"{len(lines)} questions: use --data {output} --db-root {databases}")
 
 

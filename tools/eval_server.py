@@ -19,7 +19,7 @@ import tyro
 from tqdm import tqdm
 
 import grpo_multiturn_sql as script
-from common import sql, tables
+from common import files, sql, sql_scores, sql_tasks, tables
 from common.sql_tasks import Task
 from tools.chat_client import complete
 
@@ -88,28 +88,32 @@ def play(settings: Settings, args: script.Args, task: Task, file: Path) -> scrip
             outcomes.append(script.env_step(args, task.db, messages[-1]["content"], len(outcomes) + 1))
             reply, cut = outcomes[-1].observation, cut or choice.get("finish_reason") == "length"
         played = {"messages": messages, "outcomes": outcomes, "cut": cut, "seconds": time.perf_counter() - start}
-        script.write_json(file, played)
-    saved = script.read_json(file)
+        files.write_json(file, played)
+    saved = tables.read_object(file)
     if saved["messages"][1]["content"] != script.make_prompt(args, task):
         sys.exit(f"error: {file} is about another question, so the data has changed; use a new --run-dir")
     outcomes = [script.Outcome(*outcome) for outcome in saved["outcomes"]]
     return script.Episode(task, saved["messages"], [], outcomes=outcomes, cut=saved["cut"], done=True)
 
 
-def open_run(settings: Settings, args: script.Args, run_dir: Path) -> None:
+def open_run(settings: Settings, args: script.Args, tasks: list[Task], cleanup: contextlib.ExitStack) -> script.Run:
     """As in the script, and the extra fields must stay the same too. The server's address may change."""
-    script.open_run(args, run_dir)
-    file, extra = run_dir / "scored" / "extra_body.json", tables.parse_object("--extra-body", settings.extra_body)
-    if file.exists() and script.read_json(file) != extra:
-        raise ValueError(f"{run_dir} was started with another --extra-body; keep that, or use a new --run-dir")
-    script.write_json(file, extra)
+    run = script.Run(args, cleanup)
+    run.load({"data": sql_tasks.fingerprint([tasks])})
+    file, extra = run.dir / "scored" / "extra_body.json", tables.parse_object("--extra-body", settings.extra_body)
+    if file.exists() and tables.read_object(file) != extra:
+        raise ValueError(f"{run.dir} was started with another --extra-body; keep that, or use a new --run-dir")
+    run.start()
+    run.stopping = True  # so that Ctrl-C acts at once
+    files.write_json(file, extra)
+    return run
 
 
-def main(settings: Settings) -> dict[str, Any]:
+def evaluate(settings: Settings, cleanup: contextlib.ExitStack) -> dict[str, Any]:
     run_dir = settings.run_dir or Path(f"runs/eval_server__{time.time_ns()}")
     sizes = {name: value for name, value in asdict(settings).items() if name.startswith("eval_") and value}
-    args = script.parse_args(shlex.split(settings.flags))
-    args = replace(args, **sizes, model=settings.model, run_dir=str(run_dir), eval_only=True)
+    args = script.parse_args([*shlex.split(settings.flags), f"--run-dir={run_dir}"])
+    args = replace(args, **sizes, model=settings.model, eval_only=True)
     try:
         if not settings.url.startswith(("http://", "https://")):
             raise ValueError("--url must begin with http:// or https://")
@@ -118,7 +122,7 @@ def main(settings: Settings) -> dict[str, Any]:
         script.check_args(args)
         sql.configure(args.sql_workers, args.sql_rate)
         tasks = script.load_data(args)[2]
-        open_run(settings, args, run_dir)
+        run = open_run(settings, args, tasks, cleanup)
     except (ValueError, OSError) as error:
         sys.exit("error: " + " ".join(str(error).split()))
     sql.configure(args.sql_workers, args.sql_rate, run_dir / "queries.jsonl" if args.sql_log else None)
@@ -143,17 +147,15 @@ def main(settings: Settings) -> dict[str, Any]:
 
     results: dict[str, Any] = {}
     if groups:
-        summary, records = script.measure(args, groups)
-        summary = {name: value for name, value in summary.items() if name not in ("length", "entropy", "too_long")}
-        seconds = sum(script.read_json(file)["seconds"] for file in folder.glob("*.json"))
-        script.write_json(
-            run_dir / "scored" / "model.json", {"summary": summary, "records": records, "seconds": seconds}
-        )
-        no_chat: Any = None  # the report finds that file, and so runs no model
-        results = script.report(args, no_chat, [group[0].task for group in groups], run_dir, [], None) | {
-            "failed": failed
-        }
-        script.write_json(run_dir / "results.json", results)
+        records = script.in_threads(args, lambda group: sql_scores.judge(group, args.twins, args.sql_timeout), groups)
+        seconds = sum(tables.read_object(file)["seconds"] for file in folder.glob("*.json"))
+        scored = sql_scores.summarise(groups, records, seconds)
+        for name in "length", "entropy", "too_long":
+            del scored["summary"][name]
+        files.write_json(run_dir / "scored" / "model.json", scored)
+        sql_tasks.write_for_spider(run_dir, [group[0].task for group in groups], [group[0].answer for group in groups])
+        run.write_results(sql_scores.collect({"model": scored}, [], tasks[0].rule) | {"failed": failed}, records)
+        results = sql_scores.print_results(run_dir)
     if groups and count > 1 and all(episode.messages == group[0].messages for group in groups for episode in group):
         print(
             f"warning: each question's {count} trajectories are the same, so the server may not sample", file=sys.stderr
@@ -161,6 +163,11 @@ def main(settings: Settings) -> dict[str, Any]:
     if failed:
         sys.exit(f"error: {len(failed)} of {len(tasks)} questions failed and are not scored: {errors[-1]}")
     return results
+
+
+def main(settings: Settings) -> dict[str, Any]:
+    with contextlib.ExitStack() as cleanup:
+        return evaluate(settings, cleanup)
 
 
 if __name__ == "__main__":

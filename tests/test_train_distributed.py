@@ -1,10 +1,12 @@
-"""grpo_multiturn_sql.py with two processes over gloo, with LoRA, and with the flags of the full-size recipes."""
+"""tools/train_distributed.py with two processes over gloo, LoRA, and the flags of the full-size recipes."""
 
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -20,6 +22,14 @@ from grpo_multiturn_sql import Args, Outcome
 
 ROOT = Path(script.__file__).parent
 RATE = 40
+
+
+def torchrun(*words):
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command += ["--nproc-per-node=2", *words]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr.decode()[-5000:]
+    return done.stdout.decode()
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +64,7 @@ def runs(base):
     kinds["silent"] = {"data": str(write_questions(Path(base.data).with_name("owners.json"), QUESTIONS[1:2]))}
     jobs = {f"{kind} {n}": changes for kind, changes in kinds.items() for n in (1, 2)}
     jobs |= {"grown": {}, "shrunk": {}, "rate": {"sql_rate": RATE, "eval_only": True, "eval_samples": 3}}
-    jobs |= {"sampled": {"sql_log": True, "questions_per_step": 1}}
+    jobs |= {"sampled": {"sql_log": True, "questions_per_step": 1}, "stopped": {"total_steps": 100}}
     args = {name: replace(base, run_dir=f"{base.run_dir} {name}", **changes) for name, changes in jobs.items()}
 
     def job(name, **changes):
@@ -64,12 +74,10 @@ def runs(base):
         scale_worker.run(alone)
     together = [job(f"{kind} 2") for kind in kinds]
     together += [job("grown"), job("shrunk", total_steps=1), job("rate"), job("sampled")]
+    together += [job("stopped") | {"stop": True}, job("stopped", total_steps=2)]
     file = Path(base.data).with_name("jobs.json")
     file.write_text(json.dumps(together))
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command += ["--nproc-per-node=2", scale_worker.__file__, str(file)]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, timeout=300)
-    assert done.returncode == 0, done.stderr.decode()[-5000:]
+    torchrun(scale_worker.__file__, str(file))
     scale_worker.run(job("shrunk"))
     return args
 
@@ -105,15 +113,15 @@ def test_nothing_hangs_when_no_process_has_signal_or_one_has_no_episode(runs):
 def test_each_question_is_scored_once_and_one_process_writes(runs):
     first, second = (seen(runs["plain 2"], 2, rank) for rank in (0, 1))
     questions = [question for question, _ in QUESTIONS]
-    together = [a + b for a, b in zip(first["evaluated"], second["evaluated"], strict=True)]
-    assert together == [questions[2:3]] * 3 + [questions[3:]] * 2 and first["evaluated"][0] == []
+    assert first["evaluated"] == questions[3:4] * 2
+    assert Counter(second["evaluated"]) == Counter(questions[2:3] * 3 + questions[4:] * 2)
     assert read_lines(runs["plain 2"], "predictions.jsonl") == read_lines(runs["plain 1"], "predictions.jsonl")
     assert {"checkpoint.pt", "model", "results.json"} <= set(first["written"]) and not second["written"]
 
 
-@pytest.mark.parametrize("name", ["grown", "shrunk"])
-def test_a_run_resumes_with_another_number_of_processes(runs, name):
-    assert len(seen(runs[name], 2)["gradients"]) == {"grown": 1, "shrunk": 2}[name]
+@pytest.mark.parametrize("name", ["grown", "shrunk", "stopped"])
+def test_a_run_resumes_with_another_number_of_processes_or_after_one_of_them_got_ctrl_c(runs, name):
+    assert len(seen(runs[name], 2)["gradients"]) == {"grown": 1, "shrunk": 2, "stopped": 1}[name]
     assert_same_run(runs[name], runs["plain 1"])
 
 
@@ -121,6 +129,17 @@ def test_the_rate_limit_is_divided_between_the_processes(runs):
     for rank in 0, 1:
         times = seen(runs["rate"], 2, rank)["queries"]
         assert len(times) > 6 and max(times) - min(times) > 0.7 * (len(times) - 2) / (RATE / 2)
+
+
+def test_the_command_trains_a_copy_with_its_edits(base, tmp_path):
+    copy = Path(shutil.copy(script.__file__, tmp_path / "mine.py"))
+    copy.write_text(copy.read_text().replace("return -1.0", "return -7.0"))
+    args = replace(base, run_dir=str(tmp_path / "run"), total_steps=1)
+    flags = [f"--{name}={value}" for name, value in asdict(args).items()]
+    assert torchrun("-m", "tools.train_distributed", str(copy), *flags).count("95% interval") == 1
+    assert metrics(args)[-1]["charts/reward"] == -7 and (tmp_path / "run/script.py").read_text() == copy.read_text()
+    episodes = [json.dumps(episode["messages"]) for episode in read_lines(args, "episodes.jsonl")]
+    assert len(episodes) == len(set(episodes)) == 6
 
 
 def test_lora_merges_each_stage_and_its_reference_is_the_warm_start(runs, base):
