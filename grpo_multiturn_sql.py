@@ -17,11 +17,9 @@ of the database, with rows removed, or a copied `SELECT 6` would pay; DAPO's cli
 import gc
 import json
 import os
-import shutil
 import signal
 import sys
 import time
-import zipfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -30,7 +28,6 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-import filelock
 import numpy as np
 import torch
 import transformers
@@ -42,12 +39,12 @@ from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from common import files, rewards, sql, sql_lessons, sql_scores, sql_tasks, tables
+from common import files, results, rewards, run_folder, sql, sql_lessons, sql_scores, sql_tasks
 from common.sql_chat import Chat, read_turn, tool_response
 from common.sql_episodes import Episode, Outcome
 from common.sql_tasks import Task
 
-FORMAT_VERSION = 2  # of the run folder
+PRINTED = ("score", "guarded", "pass@", "turns")  # the columns of the closing table
 SAMPLE = sql_tasks.SAMPLE.with_name("lookup")
 SYSTEM_PROMPT = """Answer the question with one SQLite query. Explore the database and check your query with this tool:
 <tool_call>{"name": "execute_sql", "arguments": {"sql_query": "..."}}</tool_call>
@@ -114,7 +111,7 @@ class Args:
     eval_base: bool = True
     """also score --model as it was before the warm start, except in the demo, where it never answers"""
     val_size: int = 16
-    """questions to validate on (0: no validation)"""
+    """questions to validate on (0: no validation, and the last weights are kept)"""
     eval_every: int = 10
     """RL steps between validations (0: only at the end of a stage)"""
     keep: Literal["best", "last"] = "last"
@@ -206,10 +203,7 @@ def check_args(args: Args) -> None:
         raise ValueError("--group-size must be at least 2, since an episode is compared with the others of its group")
     if args.max_turns == 0 and not args.final_summary:
         raise ValueError("--max-turns 0 leaves the model no turn unless --final-summary is on")
-    if args.keep == "best" and not args.val_size:
-        raise ValueError("--keep best chooses on validation, so it needs a --val-size above 0")
-    if read_config(args.model):
-        raise ValueError(f"--model {args.model} is a run folder; name its model/ or its sft/")
+    run_folder.check_not_a_run(args.model)
     if os.environ.get("WORLD_SIZE", "1") != "1" and not torch.distributed.is_initialized():
         raise ValueError("this trains on one device; for more, use torchrun -m tools.train_distributed SCRIPT FLAGS")
 
@@ -219,7 +213,9 @@ def check_args(args: Args) -> None:
 
 def load_data(args: Args) -> list[list[Task]]:
     """The training, validation and reported questions."""
-    splits = sql_tasks.load_splits(replace(args, data=args.data or str(SAMPLE)))
+    sources = sql_tasks.Sources(args.data or SAMPLE, args.eval_data, args.val_data, args.db_root, args.db)
+    splits = sql_tasks.load_splits(sources, args.val_size, args.eval_size, args.data_seed, args.eval_only)
+    splits = sql_tasks.check_splits(splits, args.sql_timeout, args.keep_empty_gold)
     return sql_tasks.add_schemas(splits, args.tables, args.schema_values, args.schema_notes)
 
 
@@ -466,35 +462,26 @@ def optimizer_step(args: Args, optimizer: Optimizer, learning_rate: float) -> fl
 
 
 def evaluate(args: Args, model: PreTrainedModel, chat: Chat, tasks: list[Task], samples: int = 0) -> dict:
-    """Play each question `samples` times, or with none once greedily. Returns a summary, the records and the time."""
-    start = time.perf_counter()
+    """Play each question `samples` times, or with none once greedily. Returns a summary and the records."""
     groups = [[start_episode(args, chat, task) for _ in range(samples or 1)] for task in tasks]
     torch.manual_seed(args.seed)
     rollout(args, model, chat, [episode for group in groups for episode in group], args.temperature if samples else 0)
     records = in_threads(args, lambda group: sql_scores.judge(group, args.twins, args.sql_timeout), groups)
-    return sql_scores.summarise(groups, records, seconds=time.perf_counter() - start)
+    return sql_scores.summarise(groups, records)
 
 
 def report(args: Args, run: "Run", chat: Chat, tasks: list[Task]) -> dict:
-    """Score each stage on the reported split. scored/ keeps its outputs, so that an extended run reuses them."""
-    run.stopping = True  # there is no step left to save, so Ctrl-C now acts at once
+    def score(stage: str) -> dict:
+        model = load_model(run.model_of(stage), *choose_hardware(args))
+        return evaluate(args, model, chat, tasks, args.eval_samples)
+
     is_demo = not args.data and args.model == Args.model
-    stages = {"base": (args.model, "base")} if args.sft_steps and args.eval_base and not is_demo else {}
-    stages |= {"sft": (f"{run.dir}/sft", "step_0"), "rl": (f"{run.dir}/model", f"step_{run.kept_step()}")}
-    scored = {}
-    for stage, (source, name) in ({"model": (args.model, "model")} if args.eval_only else stages).items():
-        file = run.dir / "scored" / f"{name}.json"
-        if not file.exists():
-            print(f"scoring {stage} on {len(tasks)} held-out questions")
-            result = evaluate(args, load_model(source, *choose_hardware(args)), chat, tasks, args.eval_samples)
-            files.write_json(file, result)
-        scored[stage] = tables.read_object(file)
+    has_base = args.sft_steps and args.eval_base and not args.eval_only and not is_demo
+    scored = run.score_stages(score, ["base"] if has_base else [])
     records = scored["model" if args.eval_only else "rl"]["records"]
     sql_tasks.write_for_spider(run.dir, tasks, [record["output"][0]["answer"] for record in records])
-    if not args.eval_only:
-        print(sql_scores.show_change(scored["sft"]["records"], records))
-    run.write_results(sql_scores.collect(scored, run.history, tasks[0].rule), records)
-    return sql_scores.print_results(run.dir)
+    results.print_change(scored, sql_scores.show)
+    return run.write_results(scored, metric="execution_accuracy", rule=tasks[0].rule)
 
 
 # ----------------------------------------------------------------------------------------------------------- Plumbing
@@ -514,7 +501,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
                 words.append(part)
     # A run's own flags stand in for those that are left out, except that --no-report holds for one command.
     run_dir = tyro.cli(Args, args=words, description=__doc__).run_dir
-    saved = read_config(run_dir).get("args", {}) if run_dir else {}
+    saved = run_folder.read_config(run_dir).get("args", {}) if run_dir else {}
     known = {name: saved[name] for name in vars(Args()) if name in saved and name != "report"}
     return tyro.cli(Args, args=words, default=Args(**known))
 
@@ -589,90 +576,38 @@ def save_model(args: Args, path: Path, policy: PreTrainedModel, chat: Chat) -> N
     files.write(path, lambda new: (model.save_pretrained(new), chat.tokenizer.save_pretrained(new)))
 
 
-def read_config(folder: str | Path) -> dict:
-    """The config.json of the run in a folder, or {} if there is no run that this release can read."""
-    with suppress(ValueError, OSError, KeyError):
-        config = tables.read_object(Path(folder, "config.json"))
-        if config["format_version"] == 1:  # its default data was the other sample
-            config["args"]["data"] = config["args"]["data"] or str(sql_tasks.SAMPLE)
-        return config if config["format_version"] in (1, FORMAT_VERSION) else {}
-    return {}
-
-
 class Run:
-    """The run folder and W&B, as docs/runs.md describes them. It holds no part of the method."""
-
-    MAY_CHANGE = """run_dir device report total_steps decay_steps eval_every save_every track wandb_project wandb_entity
-        log_samples micro_batch_tokens rollout_tokens activation_checkpointing sql_workers sql_rate sql_log"""
+    """The run's checkpoint, log and W&B, as docs/runs.md describes them. It holds no part of the method."""
 
     def __init__(self, args: Args, cleanup: ExitStack) -> None:
-        """Lock a folder that is empty, or that holds a run with these flags, until `cleanup` ends."""
         self.args, self.cleanup, self.stopping = args, cleanup, False
         self.dir = Path(args.run_dir or f"runs/{Path(__file__).stem}__{args.seed}__{time.time_ns()}")
-        self.config = read_config(self.dir)
-        before, now = self.config.get("args", {}), json.loads(json.dumps(asdict(args)))
-        present = {path.name for path in self.dir.glob("*")} - {".lock", "log.txt", "config.json.partial"}
-        if present and not (before and before.keys() <= now.keys()):
-            raise ValueError(f"--run-dir {self.dir} is neither empty nor a run of this script; choose another")
-        for name, value in before.items():
-            if value != now[name] and name not in self.MAY_CHANGE.split():
-                raise ValueError(f"{self.dir} was started with --{name.replace('_', '-')} {value!r}, which must stay")
-        try:
-            cleanup.enter_context(filelock.FileLock(self.dir / ".lock", blocking=False))
-        except filelock.Timeout:
-            raise ValueError(f"another command is using {self.dir}; wait for it, or use a new --run-dir") from None
+        self.config = run_folder.claim(self.dir, asdict(args), cleanup)
 
-    def load(self, inputs: dict[str, str]) -> None:
-        """Read the last checkpoint, if the run may go on from it. `inputs` has fingerprints of the data and model."""
-        for name, before in self.config.get("inputs", {}).items():
-            if inputs.get(name) != before:
-                raise ValueError(f"the {name} has changed since {self.dir} was started; use a new --run-dir")
-        self.config["inputs"] = inputs
-        results, file = self.dir / "results.json", self.dir / "checkpoint.pt"
-        self.finished = results.exists() and tables.read_object(results)["total_steps"] == self.args.total_steps
-        has_trained = any((self.dir / name).exists() for name in ("checkpoint.pt", "model", "scored/step_0.json"))
-        remedy = "restore it, or start a new run, which can take a model that is left here as its --model"
+    def load(self, inputs: dict[str, str], references: list) -> None:
+        """Read the last checkpoint, if the run may go on from it. `inputs` has fingerprints of the data and models."""
+        run_folder.check_inputs(self.dir, self.config, inputs, references)
+        self.finished = run_folder.is_finished(self.dir, self.args.total_steps)
         self.saved: dict = {"history": []}
-        if has_trained and not self.finished:
-            if not zipfile.is_zipfile(file):
-                raise ValueError(f"{file} is missing or cut short; {remedy}")
-            self.saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        if not self.finished and run_folder.has_checkpoint(self.dir):
+            self.saved = torch.load(self.dir / "checkpoint.pt", map_location="cpu", weights_only=True, mmap=True)
         self.history: list[dict] = self.saved["history"]
-        self.step: int = self.history[-1]["step"] if self.history else -self.args.sft_steps  # RL's count from 1
-        for folder in ["sft"] if self.kept_step() == self.step else ["sft", "model"]:
-            if self.history and self.step >= 0 and not (self.dir / folder).exists():
-                raise ValueError(f"{self.dir / folder} is missing; {remedy}")
-        if self.step > self.args.total_steps:
-            raise ValueError(f"{self.dir} has taken {self.step} steps, so --total-steps cannot be fewer")
-        if max(self.step, self.args.decay_steps or np.inf) < self.args.total_steps and not self.finished:
-            raise ValueError("the learning rate is 0 after --decay-steps, so raise that to --total-steps")
+        self.step: int = self.history[-1]["step"] if self.history else -1  # the warm start ends at 0
+        if not self.finished:
+            needs_model = self.kept_step() != self.step and "best" not in self.saved  # format 1 kept them as "best"
+            run_folder.check_resumable(self.dir, self.step, needs_model, self.args.total_steps, self.args.decay_steps)
 
     def start(self) -> None:
-        """Record the settings, and take the other files back to the checkpoint."""
-        args, config, metrics, script = self.args, self.config, self.dir / "metrics.jsonl", self.dir / "script.py"
-        config |= {"format_version": FORMAT_VERSION, "id": config.get("id", os.urandom(16).hex()), "args": asdict(args)}
-        config["versions"] = {library.__name__: library.__version__ for library in (torch, transformers, np)}
-        device, dtype = choose_hardware(args)
-        config["hardware"] = {"device": str(device), "threads": torch.get_num_threads(), "dtype": str(dtype)}
-        if metrics.exists():  # W&B has these steps already, also the ones that are about to be taken again
-            config["logged"] = max(config.get("logged", 0), metrics.read_text().count("\n"))
-        files.write_json(self.dir / "config.json", config)
-        if not script.exists():
-            files.write(script, partial(shutil.copyfile, __file__))
-        elif script.read_bytes() != Path(__file__).read_bytes():
-            print(f"warning: the script has changed since {script} was saved", file=sys.stderr)
-        for stale in "results.json", "predictions.jsonl", "predictions.sql", "gold.sql":
-            (self.dir / stale).unlink(missing_ok=True)
-        files.write_jsonl(metrics, self.history)
-        with open(self.dir / "episodes.jsonl", "a") as file:
-            file.truncate(min(file.tell(), self.saved.get("episode_bytes", 0)))
-        for folder in [] if args.save else ["sft", "model"]:
-            self.cleanup.callback(shutil.rmtree, self.dir / folder, ignore_errors=True)
+        args, (device, dtype) = self.args, choose_hardware(self.args)
+        self.config["hardware"] = {"device": str(device), "threads": torch.get_num_threads(), "dtype": str(dtype)}
+        run_folder.rewind(self.dir, self.config, Path(__file__), self.history, self.saved.get("episode_bytes", 0))
+        if not args.save:
+            self.cleanup.callback(run_folder.remove_models, self.dir)
         with suppress(ValueError):  # only the main thread gets signals
             self.cleanup.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self.on_ctrl_c))
         self.tracker = None
         if args.track:
-            about: dict = {"dir": self.dir, "id": config["id"], "name": self.dir.name, "config": asdict(args)}
+            about: dict = {"dir": self.dir, "id": self.config["id"], "name": self.dir.name, "config": asdict(args)}
             quiet = wandb.Settings(console="off")  # what is printed can quote the data
             self.tracker = wandb.init(args.wandb_entity, args.wandb_project, **about, resume="allow", settings=quiet)
             self.cleanup.enter_context(self.tracker).define_metric("*", step_metric="step")
@@ -699,34 +634,57 @@ class Run:
 
     def kept_step(self) -> int:
         """The step whose weights are model/. Of steps that tie on validation, the later wins."""
-        scores = [(row["val/score"], row["step"]) for row in self.history if "val/score" in row]
+        scores = [(row["val/score"], row["step"]) for row in self.history if "val/score" in row and row["step"] >= 0]
         return max(scores)[1] if self.args.keep == "best" and scores else self.step
 
-    def save_checkpoint(self, **state: dict) -> None:
-        whole = {"history": self.history, "episode_bytes": (self.dir / "episodes.jsonl").stat().st_size} | state
-        files.write(self.dir / "checkpoint.pt", partial(torch.save, whole))
+    def is_due(self, step: int, every: int, sft_every: int = 0) -> bool:
+        """At the end of each stage, and after so many steps of RL, or of the warm start."""
+        count, every = (step, every) if step > 0 else (len(self.history) + 1, sft_every)
+        return step in (0, self.args.total_steps) or (every > 0 and count % every == 0)
 
-    def write_results(self, results: dict, predictions: list[dict]) -> None:
-        files.write_jsonl(self.dir / "predictions.jsonl", predictions)
-        steps = {"total_steps": self.args.total_steps, "kept_step": None if self.args.eval_only else self.kept_step()}
-        files.write_json(self.dir / "results.json", results | steps)
+    def validate(self, step: int, metrics: dict[str, float], evaluate: Callable[[], dict]) -> None:
+        start, scored = time.perf_counter(), evaluate()
+        metrics |= {f"val/{name}": value for name, value in scored["summary"].items()}
+        metrics["time/val"] = time.perf_counter() - start
+        self.log_samples("val/samples", step, scored["records"])
+        tqdm.write(f"step {step}: validation score {metrics['val/score']:.4f}")
+
+    def must_save(self) -> bool:
+        is_best = self.args.keep == "best" and self.step > 0 and self.kept_step() == self.step
+        return is_best or self.stopping or self.is_due(self.step, self.args.save_every)
+
+    def save(self, save_model: Callable[[Path], None], **state: dict) -> None:
+        """Write the checkpoint, and model/ if this step is the one to keep. After a Ctrl-C, that ends the run."""
+        whole = {"history": self.history, "episode_bytes": (self.dir / "episodes.jsonl").stat().st_size} | state
+        if self.args.save:
+            files.write(self.dir / "checkpoint.pt", partial(torch.save, whole))
+        if self.kept_step() == self.step:
+            save_model(self.dir / "model")
+        if self.stopping:
+            raise KeyboardInterrupt
+
+    def model_of(self, stage: str) -> str:
+        return {"sft": f"{self.dir}/sft", "rl": f"{self.dir}/model"}.get(stage, str(self.args.model))
+
+    def score_stages(self, score: Callable[[str], dict], baselines: Sequence[str] = ()) -> dict[str, dict]:
+        self.stopping = True  # there is no step left to save, so Ctrl-C now acts at once
+        return results.score_stages(self.dir, None if self.args.eval_only else self.kept_step(), score, baselines)
+
+    def write_results(self, scored: dict[str, dict], **about: object) -> dict:
+        about |= {"total_steps": self.args.total_steps, "kept_step": None if self.args.eval_only else self.kept_step()}
+        self.log_samples("results/samples", self.step, results.write(self.dir, scored, self.history, about))
         if self.tracker:
-            self.tracker.summary.update({f"results/{stage}": score for stage, score in results["scores"].items()})
-        self.log_samples("results/samples", self.step, predictions)
+            self.tracker.summary.update({f"results/{stage}": scored[stage]["summary"]["score"] for stage in scored})
+        return results.print_table(self.dir, PRINTED)
 
 
 # ----------------------------------------------------------------------------------------------------------- Training
 
 
 def save_progress(args: Args, run: Run, chat: Chat, policy: PreTrainedModel, optimizer: Optimizer) -> None:
-    """Write the checkpoint, and model/ if this step is the one to keep. After a Ctrl-C, that ends the run."""
     weights = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
-    if args.save:
-        run.save_checkpoint(policy=weights, optimizer={name: optimizer.state[weights[name]] for name in weights})
-    if run.kept_step() == run.step:
-        save_model(args, run.dir / "model", policy, chat)
-    if run.stopping:
-        raise KeyboardInterrupt
+    moments = {name: optimizer.state[weights[name]] for name in weights}
+    run.save(lambda path: save_model(args, path, policy, chat), policy=weights, optimizer=moments)
 
 
 def demonstrate(args: Args, chat: Chat, lesson: sql_lessons.Lesson, task: Task, turns: Sequence[tuple]) -> Episode:
@@ -747,8 +705,8 @@ def warm_start(args: Args, run: Run, chat: Chat, train: list[Task]) -> dict[str,
     policy, optimizer = load_policy(args, args.model, run.saved)
     optimizer.param_groups[0]["betas"] = 0.5, 0.9  # so few steps learn more with a short memory
     metrics = {}
-    for step in tqdm(range(run.step + 1, 1), "warm start"):
-        start, number = time.perf_counter(), step + args.sft_steps  # the number counts from 1
+    for number in tqdm(range(len(run.history) + 1, args.sft_steps + 1), "warm start"):
+        start = time.perf_counter()
         lessons = course.batch(number, args.sft_batch_size, f"{args.seed} sft")
         episodes = [episode for lesson in lessons if (episode := demonstrate(args, chat, *lesson)).actions]
         total_tokens = sum(len(episode.actions) for episode in episodes)
@@ -760,8 +718,8 @@ def warm_start(args: Args, run: Run, chat: Chat, train: list[Task]) -> dict[str,
         schedule = min(number / (0.05 * args.sft_steps), 1 - (number - 1) / args.sft_steps)
         metrics["losses/grad_norm"] = optimizer_step(args, optimizer, args.sft_learning_rate * schedule)
         metrics["time/sft"] = time.perf_counter() - start
-        if step < 0:
-            run.log(step, metrics)
+        if number < args.sft_steps:
+            run.log(number - args.sft_steps, metrics)
             if run.stopping:
                 save_progress(args, run, chat, policy, optimizer)
     save_model(args, run.dir / "sft", policy, chat)
@@ -769,7 +727,7 @@ def warm_start(args: Args, run: Run, chat: Chat, train: list[Task]) -> dict[str,
 
 
 def train_grpo(args: Args, run: Run, chat: Chat, train: list[Task], val: list[Task]) -> None:
-    start_metrics = warm_start(args, run, chat, train) if run.step < 0 or not run.history else None
+    start_metrics = warm_start(args, run, chat, train) if run.step < 0 else None
     device, dtype = choose_hardware(args)
     policy, optimizer = load_policy(args, run.dir / "sft", run.saved)
     sampler = load_model(run.dir / "sft", device, dtype)
@@ -777,16 +735,10 @@ def train_grpo(args: Args, run: Run, chat: Chat, train: list[Task], val: list[Ta
     copy_weights(policy, sampler)
 
     def finish_step(step: int, metrics: dict[str, float], episodes: list[Episode]) -> None:
-        last = step in (0, args.total_steps)
-        if val and (last or (args.eval_every and step % args.eval_every == 0)):
-            scored = evaluate(args, sampler, chat, val)
-            metrics |= {f"val/{name}": value for name, value in scored["summary"].items()}
-            metrics["time/val"] = scored["seconds"]
-            run.log_samples("val/samples", step, scored["records"])
-            tqdm.write(f"step {step}: validation score {metrics['val/score']:.3f}, {metrics['val/turns']:.2f} turns")
+        if val and run.is_due(step, args.eval_every):
+            run.validate(step, metrics, lambda: evaluate(args, sampler, chat, val))
         run.log(step, metrics, [episode.record() for episode in episodes])
-        is_best = args.keep == "best" and run.kept_step() == step
-        if last or is_best or run.stopping or (args.save_every and step % args.save_every == 0):
+        if run.must_save():
             save_progress(args, run, chat, policy, optimizer)
 
     if start_metrics is not None:
@@ -853,7 +805,7 @@ def train_grpo(args: Args, run: Run, chat: Chat, train: list[Task], val: list[Ta
         metrics |= {f"losses/{name}": sum(seen) / max(1, len(seen)) for name, seen in stats.items()}
         bar.set_postfix(reward=metrics["charts/reward"], turns=metrics["charts/turns"])
         finish_step(step, metrics, episodes)
-        sql_scores.warn_of_no_signal(run.history)
+        results.warn_of_no_signal(run.history, sql_scores.explain_ties(metrics))
 
 
 def main(args: Args) -> dict:
@@ -870,14 +822,13 @@ def main(args: Args) -> dict:
                 raise ValueError("every training prompt is over --max-episode-tokens; raise it, or choose --tables")
             run = Run(args, cleanup)
             print(f"{len(train)} training questions ({len(loaded) - len(train)} more are too long), in {run.dir}")
-            sql_tasks.check_reported(run.dir, test)
             check_model(args, load_model(args.model, torch.device("cpu"), torch.float32))
-            run.load({"data": sql_tasks.fingerprint([loaded, val, test]), "model": files.digest_model(args.model)})
+            inputs = {"data": sql_tasks.fingerprint([loaded, val, test]), "model": files.digest_model(args.model)}
+            run.load(inputs, references=[task.gold for task in test])
             if run.finished:
-                return sql_scores.print_results(run.dir)
+                return results.print_table(run.dir, PRINTED)
 
-            flags = f"--run-dir {run.dir}" if args.report else f"--run-dir {run.dir} --no-report"
-            go_on = f"; go on with {flags}" if args.save else "; with --no-save it must start again"
+            go_on = run_folder.how_to_go_on(run.dir, args.save, args.report)
             run.start()
             sql.configure(args.sql_workers, args.sql_rate, run.dir / "queries.jsonl" if args.sql_log else None)
             if not args.eval_only:

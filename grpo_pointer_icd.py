@@ -16,56 +16,42 @@ rates are higher.
 """
 
 import copy
-import hashlib
 import itertools
 import json
 import math
 import os
-import platform
 import random
-import re
-import shutil
-import sqlite3
+import signal
 import sys
 import time
-import uuid
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
-from functools import cache, lru_cache, partial
-from importlib.metadata import version
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from statistics import fmean
+from typing import Literal, NamedTuple
 
 import numpy as np
 import safetensors.torch
 import torch
 import transformers
 import tyro
-from PIL import Image, ImageOps
+import wandb
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from tqdm import tqdm
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from common import rewards, tables
+from common import files, icd_cache, icd_candidates, icd_tasks, results, rewards, run_folder, tables
+from common.icd_candidates import Candidate, Group
+from common.icd_frozen import Frozen, as_text
+from common.icd_tasks import Data, Example, open_image
 
-FORMAT_VERSION = 1  # of the run folder and the cache
 PRINTED = ("score", "shots_")  # the columns of the closing table
-SAMPLE = Path(rewards.__file__).parent / "samples" / "icd"
-PACKABLE = ("llama", "qwen2", "idefics3")  # architectures tested on packed rows; others use a plain `generate`
-
-# The official VQA evaluator's tables. It restores one missing apostrophe in these words.
-MARKS = ';/[]"{}()=+\\_-><@`,?!'
-NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
-CONTRACTED = """ain't aren't can't could've couldn't couldn't've didn't doesn't don't hadn't hadn't've hasn't haven't
-    he'd he'd've he's how'd how'll how's isn't it'd it'd've it'll ma'am mightn't mightn't've might've mustn't must've
-    needn't not've o'clock oughtn't 'ow's'at shan't she'd've should've shouldn't shouldn't've somebody'd've somebody'll
-    somebody's someone'd someone'd've someone'll someone's something'd something'd've something'll that's there'd
-    there'd've there're there's they'd they'd've they'll they're they've 'twas wasn't we'd've we've weren't what'll
-    what're what's what've when's where'd where's where've who'd who'd've who'll who's who've why'll why're why's won't
-    would've wouldn't wouldn't've y'all y'all'll y'all'd've you'd you'd've you'll you're you've"""
-SPELLING = {word[:at] + word[at + 1 :]: word for word in CONTRACTED.split() for at, c in enumerate(word) if c == "'"}
-SPELLING |= {word: str(number) for number, word in enumerate(NUMBERS)} | {"none": "0", "somebody'd": "somebodyd"}
+SOURCES = ["beam", "sample", "random"]  # of candidates
+DIVERGED = "error: training diverged; start a new run with a lower --learning-rate or --sft-learning-rate"
 
 
 @dataclass
@@ -100,7 +86,7 @@ class Args:
     image_encoder: str = "facebook/dinov2-small"
     """embeds images, if there are any; a CLIP model works"""
     run_dir: str | None = None
-    """where the run is saved, by default a new folder in runs/; the same command and folder resumes"""
+    """an empty folder for the run, by default a new one in runs/; a run's own folder resumes it, with its flags"""
     seed: int = 1
     """seeds the new weights, the order of questions and the sampling"""
     data_seed: int = 0
@@ -127,9 +113,11 @@ class Args:
     eval_size: int = 0
     """questions to draw from the reported split (0: all)"""
     val_size: int = 100
-    """questions to validate on (0: no validation)"""
+    """questions to validate on (0: no validation, and the last weights are kept)"""
     eval_every: int = 20
     """RL steps between validations (0: only at the end of a stage)"""
+    keep: Literal["best", "last"] = "last"
+    """which weights become model/: the last, or the best on validation, where RL's start is a candidate too"""
     save_every: int = 10
     """RL steps between checkpoints (0: only at the end)"""
 
@@ -180,7 +168,7 @@ class Args:
     """advantages are a z-score clipped at 5, or only centred and clipped at 2"""
     kl_coef: float = 0.1
     """the first weight of the KL term against the pointer after RCE"""
-    kl_band: list[float] = field(default_factory=lambda: [0.01, 0.05])
+    kl_band: list[float] = field(default_factory=lambda: [1.0, 3.0])
     """that weight is divided by 1.5 when the KL of a pick is below this band, and multiplied when above"""
     max_grad_norm: float = 1.0
     """gradients are clipped to this norm"""
@@ -189,15 +177,17 @@ class Args:
 
 
 def check_args(args: Args) -> None:
-    positive = {"width", "max_new_tokens", "max_prompt_tokens", "pool_size", "shots", "temperature", "sft_batch_size"}
-    positive |= {"questions_per_step", "decay_steps", "update_epochs", "max_grad_norm", "rollout_tokens"}
-    for name, given in asdict(args).items():
-        for value in given if isinstance(given, list) else [given]:
-            if type(value) in (int, float) and (not 0 <= value < float("inf") or (value == 0 and name in positive)):
-                raise ValueError(f"{flag(name)} must be {'above 0' if name in positive else '0 or more'}, not {value}")
-    for name, length in ("group", 3), ("source_weights", 4), ("kl_band", 2):
-        if len(getattr(args, name)) != length:
-            raise ValueError(f"{flag(name)} needs {length} numbers")
+    positive = """width max_new_tokens max_prompt_tokens pool_size shots temperature sft_batch_size questions_per_step
+        decay_steps update_epochs max_grad_norm rollout_tokens"""
+    unsigned = """eval_size val_size eval_every save_every hard_weight soft_weight sft_size sft_steps sft_learning_rate
+        rce_epochs rce_learning_rate total_steps learning_rate warmup_steps clip_coef kl_coef"""
+    for name in positive.split() + unsigned.split():
+        value, least = getattr(args, name), "above 0" if name in positive.split() else "0 or more"
+        if value is not None and (not 0 <= value < np.inf or (value == 0 and least == "above 0")):
+            raise ValueError(f"--{name.replace('_', '-')} must be {least}, not {value}")
+    for name, length in ("group", 3), ("source_weights", 4), ("kl_band", 2), ("shot_weights", len(args.shot_weights)):
+        if len(getattr(args, name)) != length or not all(0 <= value < np.inf for value in getattr(args, name)):
+            raise ValueError(f"--{name.replace('_', '-')} needs {length} numbers, each 0 or more")
     if not args.candidates and sum(n for n, weight in zip(args.group, args.source_weights, strict=False) if weight) < 2:
         raise ValueError("--group must give at least 2 candidates from sources whose --source-weights are above 0")
     if args.shots > min(args.pool_size, len(args.shot_weights)) or not any(args.shot_weights[: args.shots]):
@@ -206,90 +196,15 @@ def check_args(args: Args) -> None:
         raise ValueError("--frozen-model None can only train, and needs --candidates")
     if args.eval_only and not args.model:
         raise ValueError("--eval-only needs a saved pointer as --model")
+    run_folder.check_not_a_run(args.model)
 
 
 # ------------------------------------------------------------------------------------------------------ Data and prompt
 
 
-class Example(NamedTuple):
-    id: str
-    question: str
-    answers: tuple[str, ...]
-    image: Path | None = None
-    image_hash: str = ""
-
-    @property
-    def answer(self) -> str:
-        """What it shows as a demonstration."""
-        return Counter(self.answers).most_common(1)[0][0]
-
-
-class Data(NamedTuple):
-    train: list[Example]  # also the demonstrations
-    val: list[Example]
-    test: list[Example]
-    ids: set[str]  # of the training file, with the rows that were held out of it
-    metric: str
-
-
-def words(text: str) -> str:
-    return " ".join(re.findall(r"\w+", text.casefold())) or text
-
-
-def open_image(path: Path) -> Image.Image:
-    with Image.open(path) as image:
-        return ImageOps.exif_transpose(image).convert("RGB")
-
-
-def read_examples(path: Path) -> list[Example]:
-    examples: dict[str, Example] = {}
-    digest = cache(lambda file: hashlib.sha256(file.read_bytes()).hexdigest())
-    for where, record in tables.read_jsonl(path):
-        row = {key.strip().lower(): value for key, value in record.items()}
-        question, answers, image = row.get("question"), row.get("answers"), row.get("image")
-        answers = answers if isinstance(answers, list) else [answers]
-        if not (isinstance(question, str) and question.strip()):
-            raise ValueError(f"{where}: needs a `question`")
-        if not answers or not all(isinstance(answer, str | int | float) and str(answer).strip() for answer in answers):
-            raise ValueError(f"{where}: needs `answers`, a list of texts")
-        file = path.parent / str(image) if image else None
-        if file and not file.is_file():
-            raise ValueError(f"{where}: no image at {file}")
-        key = str(row.get("id", len(examples)))
-        if key in examples:
-            raise ValueError(f"{where}: the id {key} is used twice")
-        texts = tuple(str(answer).strip() for answer in answers)
-        examples[key] = Example(key, question.strip(), texts, file, digest(file) if file else "")
-    if not examples:
-        raise ValueError(f"{path}: no questions")
-    return list(examples.values())
-
-
 def load_data(args: Args) -> Data:
-    path, rng = Path(args.data or SAMPLE), random.Random(args.data_seed)
-    train = everything = read_examples(path / "train.jsonl" if path.is_dir() else path)
-    held = []
-    for given, name, size in (
-        (args.eval_data, "test", args.eval_size or sys.maxsize),
-        (args.val_data, "val", args.val_size),
-    ):
-        if given or (path / f"{name}.jsonl").is_file():
-            rows = read_examples(Path(given or path / f"{name}.jsonl"))
-        else:  # an image's questions, or the copies of a question with no image, stay on one side
-            keys = [row.image_hash or words(row.question) for row in train]
-            count = min(math.ceil(len(set(keys)) / 10), size if name == "val" else sys.maxsize)
-            chosen = set(rng.sample(sorted(set(keys)), count))
-            rows = [row for row, key in zip(train, keys, strict=True) if key in chosen]
-            train = [row for row, key in zip(train, keys, strict=True) if key not in chosen]
-        held.append(rows if size >= len(rows) else random.Random(args.data_seed).sample(rows, size))
-    if not train:
-        raise ValueError(f"{path}: too few questions to hold some out; add more, or pass --eval-data and --val-data")
-    test, val = held
-    voted = {len(row.answers) >= 4 for row in train + val + test}
-    metric = args.metric if args.metric != "auto" else "vqa" if True in voted else "exact"
-    if metric == "vqa" and False in voted:
-        raise ValueError(f"{path}: VQA accuracy needs four or more answers for every question; or use --metric exact")
-    return Data(train, val, test, {row.id for row in everything}, metric)
+    given = Path(args.data or icd_tasks.SAMPLE), args.eval_data, args.val_data
+    return icd_tasks.load_splits(*given, args.val_size, args.eval_size, args.metric, args.data_seed)
 
 
 class Index(NamedTuple):
@@ -300,22 +215,20 @@ class Index(NamedTuple):
     answers: Tensor  # [training examples, size]
     guesses: Tensor  # [examples, size]: what `guess_answers` expects of each one's answer
     bank: int  # how many of them are for training, and so can be demonstrations
+    metric: str
 
 
 @torch.no_grad()
-def embed(args: Args, name: str, keys: list[str], read_image: Callable[[str], Image.Image] | None = None) -> Tensor:
-    """A unit vector for each text, or for each image that `read_image` finds by its hash."""
-
-    @cache
-    def load() -> tuple[Any, Any]:
-        reader: Any = transformers.AutoImageProcessor if read_image else transformers.AutoTokenizer
-        model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
-        return model.to(choose_hardware(args)[0]).eval(), reader.from_pretrained(name)
+def embed(args: Args, name: str, keys: list[str], images: dict[str, Path] | None = None) -> Tensor:
+    """A unit vector for each text, or for each image, whose file `images` gives by its hash."""
+    # The model loads only when the cache lacks a vector.
+    load_model = cache(partial(transformers.AutoModel.from_pretrained, name, dtype=torch.float32))
+    load_reader = cache((transformers.AutoImageProcessor if images else transformers.AutoTokenizer).from_pretrained)
 
     def compute(batch: list[str]) -> list[bytes]:
-        model, reader = load()
-        if read_image:
-            inputs = reader(list(map(read_image, batch)), return_tensors="pt").to(model.device)
+        model, reader = load_model().to(choose_hardware(args)[0]), load_reader(name)
+        if images:
+            inputs = reader([open_image(images[key]) for key in batch], return_tensors="pt").to(model.device)
             vectors = getattr(model, "get_image_features", model)(**inputs).pooler_output.flatten(1)
         else:
             options = {"padding": True, "truncation": True, "split_special_tokens": True, "return_tensors": "pt"}
@@ -326,7 +239,7 @@ def embed(args: Args, name: str, keys: list[str], read_image: Callable[[str], Im
                 vectors = (model(**inputs).last_hidden_state * inputs.attention_mask[..., None]).sum(dim=1)
         return [vector.tobytes() for vector in nn.functional.normalize(vectors).cpu().numpy()]
 
-    found = remember(args, ["embedding", identify(name), bool(read_image)], keys, compute)
+    found = icd_cache.remember(args.cache_dir, ["embedding", icd_cache.identify(name), bool(images)], keys, compute)
     return torch.from_numpy(np.stack([np.frombuffer(value, np.float32) for value in found]))
 
 
@@ -344,23 +257,18 @@ def build_index(args: Args, data: Data) -> Index:
     examples = data.train + data.val + data.test
     texts = [row.question for row in examples] + [row.answer for row in data.train]
     queries, answers = embed(args, args.text_encoder, texts).split([len(examples), len(data.train)])
-    if files := {row.image_hash: row.image for row in examples if row.image}:
-        found = embed(args, args.image_encoder, list(files), lambda key: open_image(files[key]))
-        vectors = dict(zip(files, found, strict=True)) | {"": torch.zeros(found.shape[1])}
+    if images := {row.image_hash: row.image for row in examples if row.image}:
+        found = embed(args, args.image_encoder, list(images), images)
+        vectors = dict(zip(images, found, strict=True)) | {"": torch.zeros(found.shape[1])}
         queries = torch.cat([queries, torch.stack([vectors[row.image_hash] for row in examples])], dim=1)
     device, _ = choose_hardware(args)
     guesses = guess_answers(queries, answers)
-    return Index(examples, queries.to(device), answers.to(device), guesses.to(device), len(data.train))
-
-
-def gives_away(question: Example, demonstration: Example) -> bool:
-    same_image = bool(question.image_hash) and question.image_hash == demonstration.image_hash
-    return same_image or words(question.question) == words(demonstration.question)
+    return Index(examples, queries.to(device), answers.to(device), guesses.to(device), len(data.train), data.metric)
 
 
 def first_allowed(index: Index, question: int, order: Iterable[int], count: int) -> list[int]:
     """The first `count` demonstrations that do not give the question away. Where they run out, -1 stands for none."""
-    allowed = (other for other in order if not gives_away(index.examples[question], index.examples[other]))
+    allowed = (n for n in order if not icd_tasks.gives_away(index.examples[question], index.examples[n]))
     return list(itertools.islice(itertools.chain(allowed, itertools.repeat(-1)), count))
 
 
@@ -369,18 +277,16 @@ def find_pool(args: Args, index: Index, question: int) -> list[int]:
     return first_allowed(index, question, order.tolist(), args.pool_size)
 
 
-def make_prompt(args: Args, reader: Any, demonstrations: list[Example], question: Example) -> str:
+def make_prompt(
+    args: Args, reader: PreTrainedTokenizerBase | ProcessorMixin, demonstrations: list[Example], question: Example
+) -> str:
     """`reader` is the frozen model's tokenizer or processor. A vision-language model gets a chat, and others text."""
-    tokenizer = getattr(reader, "tokenizer", reader)
-
-    def plain(text: str) -> str:  # a space spoils a control token, and a line break would end an answer
-        return " ".join(control_tokens(tokenizer).sub(lambda token: " ".join(token[0]), text).split())
-
+    plain = partial(as_text, reader)
     opening = f"{args.instruction}\n\n" if args.instruction else ""
-    if reader is tokenizer:
+    if not isinstance(reader, ProcessorMixin):
         shown = "".join(f"Question: {plain(row.question)}\nAnswer: {plain(row.answer)}\n\n" for row in demonstrations)
         return f"{opening}{shown}Question: {plain(question.question)}\nAnswer:"
-    messages = []
+    messages: list = []
     for row in *demonstrations, question:
         content = [{"type": "image"}] * bool(row.image) + [{"type": "text", "text": opening + plain(row.question)}]
         messages += [{"role": "user", "content": content}]
@@ -388,41 +294,7 @@ def make_prompt(args: Args, reader: Any, demonstrations: list[Example], question
     return reader.apply_chat_template(messages[:-1], add_generation_prompt=True, tokenize=False)
 
 
-@cache
-def control_tokens(tokenizer: Any) -> re.Pattern:
-    controls = [re.escape(token.content) for token in tokenizer.added_tokens_decoder.values() if token.special]
-    return re.compile("|".join(controls) or "(?!)")
-
-
 # --------------------------------------------------------------------------------------------------------------- Reward
-
-
-def clean_answer(text: str) -> str:
-    """A model's `Yes.` is `yes`, which the official metric does not always grant."""
-    return text.split("\n")[0].strip().removesuffix(".").lower()
-
-
-def vqa_normalise(text: str) -> str:
-    original, in_number = text, re.search(r"\d,\d", text)
-    for mark in MARKS:
-        text = text.replace(mark, "" if in_number or f"{mark} " in original or f" {mark}" in original else " ")
-    text = re.sub(r"\.(?!\d)", "", text, count=32)
-    return " ".join(SPELLING.get(word, word) for word in text.lower().split() if word not in ("a", "an", "the"))
-
-
-def vqa_accuracy(prediction: str, answers: Sequence[str]) -> float:
-    """The official metric: leaving out each annotator in turn, three others who agree give full marks."""
-    texts = [re.sub(r"[\n\t]", " ", text).strip() for text in (prediction, *answers)]
-    prediction, *answers = map(vqa_normalise, texts) if len(set(texts[1:])) > 1 else texts
-    return sum(min(1, (answers.count(prediction) - (answer == prediction)) / 3) for answer in answers) / len(answers)
-
-
-def accuracy(metric: str, output: str | None, answers: Sequence[str]) -> float:
-    if output is None:  # the prompt was too long
-        return 0.0
-    if metric == "vqa":
-        return vqa_accuracy(clean_answer(output), [answer.lower() for answer in answers])
-    return float(clean_answer(output) in [clean_answer(" ".join(answer.split())) for answer in answers])
 
 
 def compute_reward(args: Args, accuracies: list[float]) -> tuple[float, list[float]]:
@@ -431,128 +303,7 @@ def compute_reward(args: Args, accuracies: list[float]) -> tuple[float, list[flo
     return float(np.average(parts, weights=args.shot_weights[: len(parts)])) * sum(args.shot_weights), parts
 
 
-class Frozen:
-    """The model that answers. It is loaded when an answer is first missing from the cache."""
-
-    def __init__(self, args: Args, name: str) -> None:
-        self.args, self.name, self.config = args, name, transformers.AutoConfig.from_pretrained(name)
-        self.sees, self.packs = hasattr(self.config, "vision_config"), self.config.model_type in PACKABLE
-        reader: Any = transformers.AutoProcessor if self.sees else transformers.AutoTokenizer
-        self.reader = reader.from_pretrained(name)
-        self.tokenizer = getattr(self.reader, "tokenizer", self.reader)
-        if self.sees:  # one tile an image; with five images in a prompt, more would fill the context
-            self.reader.image_processor.do_image_splitting = False
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", sys.maxsize)
-        self.limit = min(args.max_prompt_tokens, limit - args.max_new_tokens)
-        device, dtype = choose_hardware(args)
-        self.context = ["answer", identify(name), device.type, str(dtype), args.max_new_tokens, self.limit]
-        self.model: Any = None
-        self.image_inputs = lru_cache(maxsize=2048)(self.encode_image)
-
-    def answer(self, prompts: list[list[Example]]) -> list[str | None]:
-        """The output after each list of demonstrations and a last, open question. None if that is too long."""
-        texts = [make_prompt(self.args, self.reader, rows[:-1], rows[-1]) for rows in prompts]
-        jobs = {}
-        keys = [json.dumps([text, [row.image_hash for row in rows]]) for text, rows in zip(texts, prompts, strict=True)]
-        for key, text, rows in zip(keys, texts, prompts, strict=True):
-            jobs[key] = text, [row.image for row in rows if row.image]
-
-        def compute(batch: list[str]) -> list[bytes]:
-            self.load()
-            generate = self.generate_packed if self.packs else self.generate_plain
-            return [json.dumps(output).encode() for output in generate([jobs[key] for key in batch])]
-
-        return list(map(json.loads, remember(self.args, self.context, keys, compute)))
-
-    def load(self) -> None:
-        if self.model is None:
-            kind: Any = transformers.AutoModelForImageTextToText if self.sees else transformers.AutoModelForCausalLM
-            device, dtype = choose_hardware(self.args)
-            self.model = kind.from_pretrained(self.name, dtype=dtype).to(device).eval()
-            pieces = self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
-            ends = [self.tokenizer.eos_token_id, *np.ravel(self.model.generation_config.eos_token_id).tolist()]
-            self.stops = {token for token, piece in enumerate(pieces) if "\n" in piece} | set(ends) - {None}
-            greedy = {"max_new_tokens": self.args.max_new_tokens, "eos_token_id": sorted(self.stops), "pad_token_id": 0}
-            self.model.generation_config = transformers.GenerationConfig(**greedy)
-
-    def generate_plain(self, jobs: list[tuple[str, list[Path]]]) -> list[str | None]:
-        outputs: list[str | None] = []
-        for text, files in jobs:
-            images = {"images": list(map(open_image, files))} if files else {}
-            inputs = self.reader(text=text, **images, add_special_tokens=not self.sees, return_tensors="pt")
-            length = inputs["input_ids"].shape[1]
-            if length > self.limit:
-                outputs.append(None)
-                continue
-            output = self.model.generate(**inputs.to(self.model.device))
-            outputs.append(self.tokenizer.decode(output[0, length:], skip_special_tokens=True))
-        return outputs
-
-    def encode_image(self, file: Path) -> Tensor:
-        """The input embeddings that take the place of the image token."""
-        inputs = self.reader(text=self.reader.image_token, images=[open_image(file)], add_special_tokens=False)
-        ids = torch.tensor(np.array(inputs["input_ids"])).to(self.model.device)
-        pixels = torch.tensor(np.array(inputs["pixel_values"])).to(self.model.device)
-        embeddings = self.model.get_input_embeddings()(ids[0])
-        embeddings[ids[0] == self.reader.image_token_id] = self.model.get_image_features(pixels).pooler_output[0]
-        return embeddings
-
-    @torch.no_grad()
-    def generate_packed(self, jobs: list[tuple[str, list[Path]]]) -> list[str | None]:
-        """Prompts are packed as a prefix tree. A token is a number, or a row of an image's embeddings."""
-        outputs: list[str | None] = [None] * len(jobs)
-        trees: list[dict[tuple, int]] = [{}]  # from (parent's slot, token) to slot
-        paths: list[dict[int, list[int]]] = [{}]
-        for number, (text, files) in enumerate(jobs):
-            tokens, images = [], iter(files)
-            for token in self.tokenizer.encode(text, add_special_tokens=not self.sees):
-                if self.sees and token == self.reader.image_token_id:
-                    file = next(images)
-                    tokens += [(file, row) for row in range(len(self.image_inputs(file)))]
-                else:
-                    tokens.append(token)
-            if len(tokens) > self.limit:
-                continue
-            if len(trees[-1]) >= self.args.rollout_tokens:
-                trees.append({})
-                paths.append({})
-            path = [-1]
-            for token in tokens:
-                path.append(trees[-1].setdefault((path[-1], token), len(trees[-1])))
-            paths[-1][number] = path[1:]
-        for tree, batch in zip(trees, paths, strict=True):
-            written = self.decode([token for _, token in tree], list(batch.values())) if batch else []
-            for number, ids in zip(batch, written, strict=True):
-                outputs[number] = self.tokenizer.decode(ids, skip_special_tokens=True)
-        return outputs
-
-    def decode(self, tokens: list[Any], paths: list[list[int]]) -> list[list[int]]:
-        """Greedy tokens after each path through the slots of one packed row."""
-        table, device = self.model.get_input_embeddings().weight, self.model.device
-        inputs = torch.stack([table[t] if isinstance(t, int) else self.image_inputs(t[0])[t[1]] for t in tokens])
-        seen = torch.zeros(len(paths), len(tokens), dtype=torch.bool, device=device)
-        for number, path in enumerate(paths):
-            seen[number, path] = True
-        visible = seen[seen.int().argmax(dim=0)].tril()  # a slot sees the earlier ones of any path through it
-        written: list[list[int]] = [[] for _ in paths]
-        running, last, past = list(range(len(paths))), [path[-1] for path in paths], transformers.DynamicCache()
-        for _ in range(self.args.max_new_tokens):
-            mask = torch.where(visible, 0.0, -torch.inf).to(inputs.dtype)[None, None]
-            layout = {"attention_mask": mask, "position_ids": visible.sum(dim=1)[None] - 1}
-            hidden = self.model.base_model(inputs_embeds=inputs[None], **layout, cache=past, use_cache=True)[0]
-            chosen = self.model.get_output_embeddings()(hidden[0, last]).argmax(dim=1).tolist()
-            for number, token in zip(running, chosen, strict=True):
-                written[number].append(token)
-            going = [row for row, token in enumerate(chosen) if token not in self.stops]
-            if not going:
-                break
-            running, last = [running[row] for row in going], list(range(len(going)))
-            inputs = table[[chosen[row] for row in going]]
-            visible = seen = torch.cat([seen[going], torch.eye(len(going), dtype=torch.bool, device=device)], dim=1)
-        return written
-
-
-def ask(frozen: Frozen, index: Index, questions: list[int], lists: list[list[int]], metric: str) -> list[list[dict]]:
+def ask(frozen: Frozen, index: Index, questions: list[int], lists: list[list[int]]) -> list[list[dict]]:
     """For each question and its demonstrations: the output and its accuracy after the first 1, 2, 3... of them."""
     prompts = []
     for question, picked in zip(questions, lists, strict=True):
@@ -561,7 +312,9 @@ def ask(frozen: Frozen, index: Index, questions: list[int], lists: list[list[int
     outputs, answered = iter(frozen.answer(list(itertools.chain(*prompts)))), []
     for question, asked in zip(questions, prompts, strict=True):
         texts, answers = itertools.islice(outputs, len(asked)), index.examples[question].answers
-        answered.append([{"output": text, "accuracy": accuracy(metric, text, answers)} for text in texts])
+        answered.append(
+            [{"output": text, "accuracy": icd_tasks.accuracy(index.metric, text, answers)} for text in texts]
+        )
     return answered
 
 
@@ -571,7 +324,10 @@ def ask(frozen: Frozen, index: Index, questions: list[int], lists: list[list[int
 class Pointer(nn.Module):
     """A GRU reads the question, a summary of its pool and the picks so far. Its state points at the next pick."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
+    # Cosines lie close together, and each has one weight. These let that weight move the logits as fast as a layer.
+    SIMILARITY_SCALE, AGREEMENT_SCALE = 10, 500
+
+    def __init__(self, config: dict) -> None:
         super().__init__()
         self.config, width = config, config["width"]
         self.query = nn.Linear(config["query_size"], width)
@@ -585,22 +341,27 @@ class Pointer(nn.Module):
         nn.init.zeros_(self.output.bias)
 
     def forward(self, index: Index, questions: list[int], pools: Tensor, picks: Tensor, shots: int) -> Tensor:
-        """Logits over the pool before each pick and after the last: [questions, candidates, picks + 1, pool]."""
-        real, (count, size, _) = pools >= 0, picks.shape
-        members, shown = pools.clamp(min=0).unique(return_inverse=True)  # each demonstration is projected once
-        query, scale = index.queries[questions], math.sqrt(index.answers.shape[1])
-        similarity = (query @ index.queries[members].T).gather(1, shown).masked_fill(~real, -1.0) * 10 * self.sharpness
-        keys = self.key(index.queries[members] * scale)[shown] * real[..., None]
-        answers = self.answer(index.answers[members] * scale)[shown] * real[..., None]
+        """Logits [Q, C, S + 1, P] before each pick and after the last, from `pools` [Q, P] and `picks` [Q, C, S]."""
+        real, unit = pools >= 0, math.sqrt(index.answers.shape[1])  # times `unit`, an embedding's entries are near 1
+        members, places = pools.clamp(min=0).unique(return_inverse=True)  # each demonstration is projected once
+        query = index.queries[questions]
+        keys = self.key(index.queries[members] * unit)[places] * real[..., None]  # [Q, P, width], like `answers`
+        answers = self.answer(index.answers[members] * unit)[places] * real[..., None]
+
+        # A prior over the pool, [Q, P]: how near each question is, and how near its answer is to the guess.
+        cosines = (query @ index.queries[members].T).gather(1, places).masked_fill(~real, -1.0)
+        agreement = (index.guesses[questions] @ index.answers[members].T).gather(1, places)
+        similarity = cosines * self.SIMILARITY_SCALE * self.sharpness
+        prior = similarity + agreement * self.AGREEMENT_SCALE * self.trust
+
+        # The GRU starts from the question and its neighbours' answers, and then reads each pick.
         attention = similarity.masked_fill(~real, -1e9).softmax(dim=1)
-        start = self.query(query * scale) + (attention[..., None] * answers).sum(dim=1)
-        picked = (keys + answers)[torch.arange(count, device=pools.device)[:, None, None], picks]
-        inputs = torch.cat([start[:, None, None].expand(-1, size, 1, -1), picked], dim=2)
-        states = self.gru(inputs.flatten(0, 1))[0].view(inputs.shape) + start[:, None, None]
+        start = (self.query(query * unit) + (attention[..., None] * answers).sum(dim=1))[:, None, None]
+        picked = (keys + answers)[torch.arange(len(pools), device=pools.device)[:, None, None], picks]
+        inputs = torch.cat([start.expand(-1, picks.shape[1], 1, -1), picked], dim=2)  # [Q, C, S + 1, width]
+        states = self.gru(inputs.flatten(0, 1))[0].view(inputs.shape) + start
         logits = torch.einsum("qcsw,qpw->qcsp", self.output(states), torch.cat([keys, answers], dim=2))
-        # The factor lets this one weight move the logits as fast as a whole layer does.
-        agreement = (index.guesses[questions] @ index.answers[members].T).gather(1, shown) * 500 * self.trust
-        logits = logits / keys.shape[2] + (similarity + agreement)[:, None, None]
+        logits = logits / keys.shape[2] + prior[:, None, None]
 
         allowed = real | ((~real).cumsum(dim=1) <= shots - real.sum(dim=1, keepdim=True))  # "none" fills a short pool
         taken = nn.functional.pad(nn.functional.one_hot(picks, pools.shape[1]).cumsum(dim=2), (0, 0, 1, 0)) > 0
@@ -609,17 +370,10 @@ class Pointer(nn.Module):
 
 @torch.no_grad()
 def rollout(
-    args: Args,
-    pointer: Pointer,
-    index: Index,
-    questions: list[int],
-    pools: Tensor,
-    source: str,
-    size: int,
-    seed: int = 0,
+    args: Args, pointer: Pointer, index: Index, questions: list[int], pools: Tensor, source: str, size: int
 ) -> Tensor:
     """Positions in the pools, [questions, size, shots], by "beam", "sample" or "random"."""
-    generator, rows = torch.Generator().manual_seed(seed), torch.arange(len(pools), device=pools.device)[:, None]
+    rows = torch.arange(len(pools), device=pools.device)[:, None]
     picks = pools.new_zeros(len(pools), 1 if source == "beam" else size, 0)
     totals = torch.zeros(len(pools), 1, device=pools.device)
     for _ in range(args.shots):
@@ -631,91 +385,42 @@ def rollout(
             picks, chosen = picks[rows, best // pools.shape[1]], best % pools.shape[1]
         else:
             chances = logprobs.exp() if source == "sample" else (logprobs > -1e6).float()
-            chosen = chances.flatten(0, 1).cpu().multinomial(1, generator=generator).view(-1, size).to(pools.device)
+            chosen = chances.flatten(0, 1).cpu().multinomial(1).view(-1, size).to(pools.device)
         picks = torch.cat([picks, chosen[..., None]], dim=2)
     return picks
 
 
-def collect(
-    args: Args, pointer: Pointer, frozen: Frozen, index: Index, questions: list[int], metric: str, seed: str
-) -> dict[str, Any]:
-    """A scored group for each question, in the form of a candidates file."""
-    lists = [find_pool(args, index, question) for question in questions]
-    pools, rng = torch.tensor(lists, device=index.queries.device), random.Random(seed)
-    sources, parts = [], []
-    for source, size, weight in zip(["beam", "sample", "random"], args.group, args.source_weights, strict=False):
-        if size and weight:
-            parts.append(rollout(args, pointer, index, questions, pools, source, size, rng.getrandbits(63)))
-            sources += [source] * parts[-1].shape[1]
-    picks = torch.cat(parts, dim=1)
-    chosen = pools.gather(1, picks.flatten(1)).view(-1, args.shots).tolist()
-    answered = iter(ask(frozen, index, [question for question in questions for _ in sources], chosen, metric))
-
-    stored = {}
-    for question, pool, group in zip(questions, lists, picks.tolist(), strict=True):
-        ids, candidates = [index.examples[number].id if number >= 0 else None for number in pool], []
-        for source, positions, answers in zip(sources, group, answered, strict=False):
-            reward, by_shots = compute_reward(args, [answer["accuracy"] for answer in answers])
-            candidate = {"pointer": positions, "pointer_global": [ids[at] for at in positions], "gen_method": source}
-            candidate |= {"vqa_correct": int(answers[-1]["accuracy"] > 0), "vqa_acc_score": answers[-1]["accuracy"]}
-            candidate |= {"vqa_R_list": by_shots, "vqa_R_total": rewards.mix({"compute_reward": [reward]}, 1).item()}
-            candidates.append(candidate | {"eval_failed": answers[-1]["output"] is None})
-        stored[index.examples[question].id] = {"candidate_pool_ids": ids, "pointer_candidates": candidates}
-    return stored
+def collect(args: Args, pointer: Pointer, frozen: Frozen, index: Index, questions: list[int]) -> list[Group]:
+    """A scored group for each question."""
+    groups = [Group(question, find_pool(args, index, question), []) for question in questions]
+    pools = torch.tensor([group.pool for group in groups], device=index.queries.device)
+    picked: list[tuple[Group, str, list[int]]] = []
+    for source, size in zip(SOURCES, args.group, strict=True):
+        if size and source_weight(args, source):
+            found = rollout(args, pointer, index, questions, pools, source, size).tolist()
+            picked += [(group, source, picks) for group, each in zip(groups, found, strict=True) for picks in each]
+    picked.sort(key=lambda each: each[0].question)  # so that a question's prompts share a packed row
+    lists = [[group.pool[at] for at in picks] for group, _, picks in picked]
+    answered = ask(frozen, index, [group.question for group, _, _ in picked], lists)
+    for (group, source, picks), answers in zip(picked, answered, strict=True):
+        reward, by_shots = compute_reward(args, [answer["accuracy"] for answer in answers])
+        reward, last = rewards.mix({"compute_reward": [reward]}, 1).item(), answers[-1]  # it refuses NaN
+        group.candidates.append(Candidate(picks, source, reward, last["output"] is None, last["accuracy"], by_shots))
+    return groups
 
 
-class Group(NamedTuple):
-    question: int
-    pool: list[int]
-    picks: list[list[int]]  # for each candidate, like the next two
-    rewards: list[float]  # raw
-    weights: list[float]  # of its source
-
-    @property
-    def has_signal(self) -> bool:
-        return len(set(self.rewards)) > 1 and max(self.rewards) >= 0.1
+def source_weight(args: Args, source: str) -> float:
+    return args.source_weights[SOURCES.index(source) if source in SOURCES else -1]
 
 
-def read_groups(args: Args, data: Data, stored: dict[str, Any]) -> tuple[list[Group], int]:
-    """Groups from the form of a candidates file, and how many candidates were left out of them."""
-    numbers = dict.fromkeys(data.ids, -1) | {row.id: number for number, row in enumerate(data.train)}
-    weights = dict(zip(["beam", "sample", "random"], args.source_weights, strict=False))
-    groups, left_out = [], 0
-    for query, entry in stored.items():
-        if query == "_meta":
-            continue
-        try:
-            ids = [None if key is None else str(key) for key in entry["candidate_pool_ids"]]
-            if unknown := {query, *ids} - numbers.keys() - {None}:
-                raise ValueError(f"the id {min(map(str, unknown))} is not in the training file")
-            question, pool = numbers[query], [-1 if key is None else numbers[key] for key in ids]
-            pool = [-1 if n < 0 or gives_away(data.train[question], data.train[n]) else n for n in pool]
-            group = Group(question, pool, [], [], [])
-            for candidate in entry["pointer_candidates"]:
-                picks, weight = candidate["pointer"], weights.get(candidate.get("gen_method"), args.source_weights[3])
-                if len(picks) != args.shots:
-                    raise ValueError(f"the pointer {picks} has {len(picks)} picks, but --shots is {args.shots}")
-                if not all(type(at) is int and 0 <= at < len(pool) for at in picks) or len(set(picks)) < len(picks):
-                    raise ValueError(f"the pointer {picks} needs different positions in a pool of {len(pool)}")
-                picked = [str(ids[at]) for at in picks]
-                if [str(key) for key in candidate.get("pointer_global", picked)] != picked:
-                    raise ValueError(f"pointer_global is not what the pointer {picks} picks from the pool")
-                barred = question < 0 or any(pool[at] < 0 and ids[at] is not None for at in picks)
-                if candidate.get("eval_failed") or not weight or barred:
-                    left_out += 1
-                    continue
-                if (reward := candidate.get("vqa_R_total")) is None:
-                    reward = args.hard_weight * candidate["vqa_correct"] + args.soft_weight * candidate["vqa_acc_score"]
-                if not math.isfinite(reward):
-                    raise ValueError("a reward is NaN or infinity")
-                group.picks.append(picks)
-                group.rewards.append(float(reward))
-                group.weights.append(weight)
-        except (KeyError, TypeError, AttributeError, ValueError) as error:
-            problem = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise ValueError(f"{args.candidates or 'candidates'}, query {query}: {problem}") from None
-        groups += [group] if group.picks else []
-    return groups, left_out
+def drop_unusable(args: Args, groups: list[Group]) -> tuple[list[Group], int]:
+    """Without the candidates that failed or whose source has no weight, and how many those were."""
+    kept, left_out = [], 0
+    for group in groups:
+        usable = [each for each in group.candidates if not each.failed and source_weight(args, each.source)]
+        kept += [group._replace(candidates=usable)] if usable else []
+        left_out += len(group.candidates) - len(usable)
+    return kept, left_out
 
 
 # ----------------------------------------------------------------------------------------------------------------- Loss
@@ -738,17 +443,18 @@ def grpo_loss(
     return loss, {"kl": kl, "clip_fraction": (clipped > unclipped).float()}
 
 
-def adapt_kl_coef(args: Args, kl_coef: float, kl: float) -> float:
-    """It stays within a thousand times its first value, either way."""
-    low, high = args.kl_band
-    kl_coef *= 1.5 if kl > high else 1 / 1.5 if kl < low else 1.0
+def choose_kl_coef(args: Args, last: dict[str, float]) -> float:
+    """The KL's weight, adapted from the metrics of the step before. It stays within a factor of 1,000 of its first."""
+    kl_coef, (low, high) = last.get("charts/kl_coef", args.kl_coef), args.kl_band
+    if "losses/kl" in last:
+        kl_coef *= 1.5 if last["losses/kl"] > high else 1 / 1.5 if last["losses/kl"] < low else 1.0
     return min(max(kl_coef, args.kl_coef / 1000), args.kl_coef * 1000)
 
 
 def compute_advantages(args: Args, group: Group) -> list[float]:
     clip = 5.0 if args.scale_rewards == "group" else 2.0
     normalised = rewards.group_advantages(torch.tensor([group.rewards]), scale=args.scale_rewards, clip=clip)
-    return (normalised[0] * torch.tensor(group.weights)).tolist()
+    return (normalised[0] * torch.tensor([source_weight(args, each.source) for each in group.candidates])).tolist()
 
 
 def pad(rows: Sequence[Sequence[float]], device: torch.device) -> Tensor:
@@ -759,186 +465,79 @@ def action_logprobs(
     args: Args, pointer: Pointer, index: Index, groups: list[Group], temperature: float
 ) -> tuple[Tensor, Tensor]:
     """Of each pick, [candidates, picks], and of the whole pool at each. A small group repeats its first candidate."""
-    size, longest = max(len(group.picks) for group in groups), max(len(group.pool) for group in groups)
+    lists = [[candidate.picks for candidate in group.candidates] for group in groups]
+    size, longest = max(map(len, lists)), max(len(group.pool) for group in groups)
     tensor = partial(torch.tensor, device=index.queries.device)
-    picks = tensor([group.picks + group.picks[:1] * (size - len(group.picks)) for group in groups])
+    picks = tensor([each + each[:1] * (size - len(each)) for each in lists])
     pools = tensor([group.pool + [-1] * (longest - len(group.pool)) for group in groups])
     logits = pointer(index, [group.question for group in groups], pools, picks[..., :-1], args.shots)
     everything = (logits / temperature).log_softmax(dim=3).flatten(0, 1)
     return everything.gather(2, picks.flatten(0, 1)[..., None])[..., 0], everything
 
 
-def optimizer_step(args: Args, optimizer: torch.optim.Optimizer) -> float:
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    norm = torch.nn.utils.clip_grad_norm_(weights, args.max_grad_norm, error_if_nonfinite=True)
-    optimizer.step()
-    optimizer.zero_grad()
-    return norm.item()
-
-
-def sft_update(
-    args: Args, pointer: Pointer, optimizer: Any, index: Index, groups: list[Group], tau: float | None
-) -> dict[str, float]:
+def sft_loss(args: Args, pointer: Pointer, index: Index, groups: list[Group], tau: float | None) -> Tensor:
     """Cross-entropy on each group's best candidate, or with a `tau` (RCE) on all, weighted by their raw rewards."""
     raw = [torch.tensor(group.rewards) for group in groups]
     shares = [(each / tau).softmax(dim=0) if tau else torch.eye(len(each))[each.argmax()] for each in raw]
     logprobs, _ = action_logprobs(args, pointer, index, groups, 1.0)
     weights = pad([each.tolist() for each in shares], logprobs.device).flatten()
-    loss = -(logprobs.mean(dim=1) * weights).sum() / len(groups)
-    loss.backward()
-    return {"losses/rce" if tau else "losses/sft": loss.item(), "losses/grad_norm": optimizer_step(args, optimizer)}
+    return -(logprobs.mean(dim=1) * weights).sum() / len(groups)
 
 
-def grpo_update(
-    args: Args, pointers: dict[str, Pointer], optimizer: Any, index: Index, groups: list[Group], kl_coef: float
-) -> dict[str, float]:
-    """All the updates on one rollout. Returns the mean of their statistics, or nothing if no group has signal."""
-    total_picks = args.shots * sum(len(group.picks) for group in groups)
-    groups = [group for group in groups if group.has_signal]
-    if not groups:
-        return {}
-    with torch.no_grad():
-        old, _ = action_logprobs(args, pointers["old"], index, groups, args.temperature)
-        _, reference = action_logprobs(args, pointers["reference"], index, groups, args.temperature)
-    advantages = pad([compute_advantages(args, group) for group in groups], old.device).view(-1, 1)
-    mask = pad([[1.0] * len(group.picks) for group in groups], old.device).view(-1, 1).expand_as(old)
-    stats = dict.fromkeys(["loss", "kl", "clip_fraction", "grad_norm"], 0.0)
-    for _ in range(args.update_epochs):
-        logprobs, everything = action_logprobs(args, pointers["policy"], index, groups, args.temperature)
-        kl = (everything.exp() * (everything - reference)).sum(dim=2)  # over the whole pool, so exact
-        loss, per_pick = grpo_loss(args, logprobs, old, kl, mask, advantages, kl_coef, total_picks)
-        loss.backward()
-        stats["loss"] += loss.item()
-        for name, values in per_pick.items():
-            stats[name] += ((values * mask).sum() / mask.sum()).item()
-        stats["grad_norm"] += optimizer_step(args, optimizer)
-    return {f"losses/{name}": total / args.update_epochs for name, total in stats.items()}
+def optimizer_step(args: Args, optimizer: Optimizer, learning_rate: float) -> float:
+    (group,) = optimizer.param_groups
+    group["lr"] = learning_rate
+    norm = torch.nn.utils.clip_grad_norm_(group["params"], args.max_grad_norm).item()
+    if not np.isfinite(norm):
+        sys.exit(DIVERGED)
+    optimizer.step()
+    optimizer.zero_grad()
+    return norm
 
 
 # ----------------------------------------------------------------------------------------------------------- Evaluation
 
 
-def select(args: Args, index: Index, questions: Sequence[int], how: Pointer | str) -> list[list[int]]:
-    """Each question's demonstrations: a pointer's greedy picks, or those of "zero_shot", "random" or "nearest"."""
-    lists: list[list[int]] = []
-    rng = random.Random(args.data_seed)
-    for question in questions:
-        if how == "zero_shot":
-            lists.append([])
-        elif how == "random":
-            order = rng.sample(range(index.bank), min(index.bank, args.pool_size))
-            lists.append(first_allowed(index, question, order, args.shots))
-        else:
-            pool = torch.tensor([find_pool(args, index, question)], device=index.queries.device)
-            picks = rollout(args, how, index, [question], pool, "beam", 1) if isinstance(how, Pointer) else None
-            lists.append(pool[0, slice(args.shots) if picks is None else picks[0, 0]].tolist())
-    return lists
+def select(args: Args, index: Index, question: int, how: Pointer | str, rng: random.Random) -> list[int]:
+    """A question's demonstrations: a pointer's greedy picks, or those of "zero_shot", "random" or "nearest"."""
+    if how == "random":
+        order = rng.sample(range(index.bank), min(index.bank, args.pool_size))
+        return first_allowed(index, question, order, args.shots)
+    pool = find_pool(args, index, question)
+    if isinstance(how, str):
+        return pool[: args.shots] if how == "nearest" else []
+    picks = rollout(args, how, index, [question], torch.tensor([pool], device=index.queries.device), "beam", 1)
+    return [pool[at] for at in picks[0, 0]]
 
 
-def evaluate(
-    args: Args, how: Pointer | str, frozen: Frozen, index: Index, questions: Sequence[int], metric: str
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
+def evaluate(args: Args, how: Pointer | str, frozen: Frozen, index: Index, questions: range) -> dict:
     """A summary, and a record of each question."""
-    lists, records = select(args, index, questions, how), []
-    answered = ask(frozen, index, list(questions), lists, metric)
+    rng, records = random.Random(args.data_seed), []
+    lists = [select(args, index, question, how, rng) for question in questions]
+    answered = ask(frozen, index, list(questions), lists)
     for question, picked, answers in zip(questions, lists, answered, strict=True):
         row, shown = index.examples[question], [index.examples[number] for number in picked if number >= 0]
         scores = {f"shots_{k + 1}": answers[min(k, len(answers) - 1)]["accuracy"] for k in range(args.shots)}
         scores = {"score": answers[-1]["accuracy"], **scores, "too_long": float(answers[-1]["output"] is None)}
-        record: dict[str, Any] = {"id": row.id, "input": row.question, "image": row.image and str(row.image)}
+        record: dict = {"id": row.id, "input": row.question, "image": row.image and str(row.image)}
         record["demonstrations"] = [{"id": each.id, "question": each.question, "answer": each.answer} for each in shown]
         record |= {"output": [each["output"] for each in answers], "reference": row.answers, "scores": scores}
         records.append(record)
-    return {name: float(np.mean([record["scores"][name] for record in records])) for name in scores}, records
+    return results.summarise(records)
 
 
-def classifier_score(index: Index, data: Data) -> float:
-    """Logistic regression on the same embeddings, with all training labels. Its penalty is chosen on validation."""
-    labels = sorted({row.answer for row in data.train})
-    inputs, targets = index.queries.cpu(), torch.tensor([labels.index(row.answer) for row in data.train])
+def report(args: Args, run: "Run", frozen: Frozen, index: Index, data: Data) -> dict:
+    def score(stage: str) -> dict:
+        how = stage if stage in baselines else load_pointer(args, index, run.model_of(stage))
+        return evaluate(args, how, frozen, index, range(index.bank + len(data.val), len(index.examples)))
 
-    def fit(penalty: float) -> tuple[float, float]:
-        weight = torch.zeros(inputs.shape[1], len(labels), requires_grad=True)
-        bias = torch.zeros(len(labels), requires_grad=True)
-        optimizer = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
-
-        def closure() -> Tensor:
-            optimizer.zero_grad()
-            logits = inputs[: index.bank] @ weight + bias
-            loss = nn.functional.cross_entropy(logits, targets) + penalty * weight.square().sum()
-            loss.backward()
-            return loss
-
-        optimizer.step(closure)
-        guesses = zip((inputs[index.bank :] @ weight + bias).argmax(dim=1), data.val + data.test, strict=True)
-        right = [accuracy("exact", labels[guess], row.answers) for guess, row in guesses]
-        return sum(right[: len(data.val)]), float(np.mean(right[len(data.val) :]))
-
-    return max(map(fit, [3e-5, 3e-4, 3e-6]), key=lambda scores: scores[0])[1]
+    baselines = ["zero_shot", "random", "nearest"]
+    scored = run.score_stages(score, baselines)
+    results.print_change(scored, lambda record: f"{record['output'][-1]!r}, after {record['demonstrations']}")
+    return run.write_results(scored, metric=f"{index.metric}_accuracy", shots=args.shots)
 
 
-def paired_gain(before: list[float], after: list[float]) -> dict[str, float]:
-    """The mean difference, with a 95% bootstrap interval over examples."""
-    differences = np.array(after) - np.array(before)
-    rng = np.random.default_rng(0)
-    means = [rng.choice(differences, len(differences)).mean() for _ in range(10_000)]
-    low, high = np.percentile(means, [2.5, 97.5])
-    return {"mean": float(differences.mean()), "low": float(low), "high": float(high)}
-
-
-def report(
-    args: Args, frozen: Frozen, index: Index, data: Data, run_dir: Path, history: list, tracker: Any
-) -> dict[str, Any]:
-    """Score each stage on the reported split, once all training is over, and write the results."""
-    stages = {"model": str(args.model)} if args.eval_only else {"sft": f"{run_dir}/sft", "rl": f"{run_dir}/model"}
-    questions, scored = range(len(index.examples) - len(data.test), len(index.examples)), {}
-    for stage in "zero_shot", "random", "nearest", *stages:
-        name = {"sft": "step_0", "rl": f"step_{args.total_steps}"}.get(stage, stage)
-        file = run_dir / "scored" / f"{name}.json"
-        if not file.exists():  # so each set of weights meets the reported split once, also when a run is extended
-            print(f"scoring {stage} on {len(questions)} held-out questions")
-            start = time.perf_counter()
-            how = load_pointer(args, index, stages[stage]) if stage in stages else stage
-            summary, records = evaluate(args, how, frozen, index, questions, data.metric)
-            write_json(file, {"summary": summary, "records": records, "seconds": time.perf_counter() - start})
-        scored[stage] = read_json(file)
-
-    write_lines(run_dir / "predictions.jsonl", map(json.dumps, scored[stage]["records"]))
-    results: dict[str, Any] = {"metric": f"{data.metric}_accuracy", "shots": args.shots, "n": len(questions)}
-    results["scores"] = {stage: scored[stage]["summary"]["score"] for stage in scored}
-    if not args.eval_only:
-        before, after = ([record["scores"]["score"] for record in scored[stage]["records"]] for stage in ("sft", "rl"))
-        results["gain"] = paired_gain(before, after)
-    results["seconds"] = {part: sum(row.get(f"time/{part}", 0) for row in history) for part in ("sft", "rl", "val")}
-    results["seconds"]["eval"] = sum(scored[stage]["seconds"] for stage in scored)
-    results["details"] = {stage: scored[stage]["summary"] for stage in scored}
-    if data.metric == "exact" and len({row.answer for row in data.train}) <= 200:
-        score = results["scores"]["classifier"] = classifier_score(index, data)
-        results["details"]["classifier"] = {name: score for name in results["details"][stage] if name != "too_long"}
-    write_json(run_dir / "results.json", results | {"total_steps": args.total_steps})
-    if tracker:
-        tracker.summary.update({f"results/{stage}": score for stage, score in results["scores"].items()})
-    log_samples(args, tracker, "results/samples", args.total_steps, scored[stage]["records"])
-    return print_results(run_dir)
-
-
-def print_results(run_dir: Path) -> dict[str, Any]:
-    results = read_json(run_dir / "results.json")
-    names = [name for name in next(iter(results["details"].values())) if name.startswith(PRINTED)]
-    print(f"\n{results['metric']} on {results['n']} held-out examples, in {run_dir}")
-    print(" " * 10 + "".join(f"{name:>13}" for name in names))
-    for stage, summary in results["details"].items():
-        print(f"{stage:<10}" + "".join(f"{summary[name]:>13.4f}" for name in names))
-    if "gain" in results:
-        print("gain{mean:>+19.4f}  (95% interval {low:+.4f} to {high:+.4f})".format(**results["gain"]))
-    return results
-
-
-# ------------------------------------------------------------------------------------------------------------- Plumbing
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+# ----------------------------------------------------------------------------------------------------------- Plumbing
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
@@ -953,53 +552,36 @@ def parse_args(argv: list[str] | None = None) -> Args:
                 words += [item.strip(" '\"") for item in part[1:-1].split(",") if item]
             else:
                 words.append(part)
-    return tyro.cli(Args, args=words, description=__doc__)
+    # A run's own flags stand in for those that are left out, except that --no-report holds for one command.
+    run_dir = tyro.cli(Args, args=words, description=__doc__).run_dir
+    saved = run_folder.read_config(run_dir).get("args", {}) if run_dir else {}
+    known = {name: saved[name] for name in vars(Args()) if name in saved and name != "report"}
+    return tyro.cli(Args, args=words, default=Args(**known))
 
 
 def choose_hardware(args: Args) -> tuple[torch.device, torch.dtype]:
-    best = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    best = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     try:
         device = torch.empty(0, device=args.device or best).device
     except (RuntimeError, AssertionError, ImportError):
         raise ValueError(f"--device {args.device} is not available here; try {best}") from None
-    if device.type == "cuda":
-        fast = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:  # without its own instructions, bf16 is slower than fp32
-        fast = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    cpu = torch.cpu.get_capabilities()
+    # This sends fp32 products to oneDNN, which is twice as fast as MKL on AMD's CPUs. Only AMX would round them.
+    if cpu.get("avx512_f") and not cpu.get("amx_bf16"):
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
+    fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    fast |= device.type == "cpu" and cpu.get("avx512_bf16", False)  # without such instructions, bf16 is the slower
     return device, torch.bfloat16 if args.precision == "bf16" or (args.precision == "auto" and fast) else torch.float32
 
 
-def identify(name: str) -> list:
-    """What tells a model from any other: its commit on the Hub, or its folder's files."""
-    if not Path(name).is_dir():
-        return [name, Path(str(transformers.utils.cached_file(name, "config.json"))).parent.name]
-    files = sorted(Path(name).iterdir())
-    return [[str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns] for file in files]
-
-
-def remember(args: Args, context: list, keys: list[str], compute: Callable[[list[str]], list[bytes]]) -> list[bytes]:
-    """Each key's value from the disk cache, after computing those that it lacks. The first value stored stays."""
-    opening = json.dumps([FORMAT_VERSION, version("transformers"), context])
-    hashes = {key: hashlib.sha256((opening + json.dumps(key)).encode()).digest() for key in keys}
-    Path(args.cache_dir).mkdir(parents=True, exist_ok=True)
-    with closing(sqlite3.connect(Path(args.cache_dir, "cache.sqlite"), timeout=600)) as db:
-
-        def look_up(key: str) -> Any:
-            return db.execute("SELECT value FROM cache WHERE key = ?", [hashes[key]]).fetchone()
-
-        db.execute("CREATE TABLE IF NOT EXISTS cache (key BLOB PRIMARY KEY, value BLOB)")
-        missing, size = [key for key in hashes if not look_up(key)], 256 if context[0] == "answer" else 32
-        for start in tqdm(range(0, len(missing), size), f"{context[0]}s", delay=10, leave=False):
-            batch = missing[start : start + size]
-            rows = [(hashes[key], value) for key, value in zip(batch, compute(batch), strict=True)]
-            with db:
-                db.executemany("INSERT OR IGNORE INTO cache VALUES (?, ?)", rows)
-        return [look_up(key)[0] for key in keys]
+def load_frozen(args: Args, name: str) -> Frozen:
+    limits = args.max_prompt_tokens, args.max_new_tokens, args.rollout_tokens
+    return Frozen(name, partial(make_prompt, args), *choose_hardware(args), args.cache_dir, *limits)
 
 
 def load_pointer(args: Args, index: Index, folder: str | None) -> Pointer:
     """A saved pointer, in the shape that its own config gives, or with no folder a new one."""
-    reads: dict[str, Any] = {"query_size": index.queries.shape[1], "answer_size": index.answers.shape[1]}
+    reads: dict = {"query_size": index.queries.shape[1], "answer_size": index.answers.shape[1]}
     reads |= {"text_encoder": args.text_encoder}
     reads |= {"image_encoder": args.image_encoder if reads["query_size"] > reads["answer_size"] else None}
     config = tables.read_object(Path(folder, "config.json")) if folder else reads | {"width": args.width}
@@ -1016,248 +598,276 @@ def load_pointer(args: Args, index: Index, folder: str | None) -> Pointer:
     return pointer.to(index.queries.device)
 
 
-def save_pointer(path: Path, pointer: Pointer) -> None:
+def save_pointer(pointer: Pointer, path: Path) -> None:
     def write(new: Path) -> None:
-        write_json(new / "config.json", pointer.config)
+        files.write_json(new / "config.json", pointer.config)
         weights = {name: weight.cpu().clone() for name, weight in pointer.state_dict().items()}
         safetensors.torch.save_file(weights, new / "model.safetensors")
 
-    write_file(path, write)
+    files.write(path, write)
 
 
-def write_file(path: Path, write: Callable[[Path], Any]) -> None:
-    """Write a file or folder under another name and swap it in, so that a failed write spoils nothing."""
-    new = path.with_name(path.name + ".partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write(new)
-    if path.is_dir():
-        shutil.rmtree(path)
-    os.replace(new, path)
+def fingerprint(args: Args, data: Data) -> dict[str, str]:
+    inputs = {"data": icd_tasks.fingerprint(data), "model": files.digest_model(args.model)}
+    inputs["candidates file"] = files.digest([Path(args.candidates)] if args.candidates else [])
+    models = {"text encoder": args.text_encoder, "frozen model": args.frozen_model}
+    models["image encoder"] = args.image_encoder if any(row.image for row in data.train) else None
+    return inputs | {role: icd_cache.fingerprint(name) for role, name in models.items() if name}
 
 
-def write_lines(path: Path, lines: Iterable[str]) -> None:
-    text = "".join(line + "\n" for line in lines)
-    write_file(path, lambda new: new.write_text(text, encoding="utf-8", errors="backslashreplace"))
+class Run:
+    """The run's checkpoint, log and W&B, as docs/runs.md describes them. It holds no part of the method."""
+
+    def __init__(self, args: Args, cleanup: ExitStack) -> None:
+        self.args, self.cleanup, self.stopping = args, cleanup, False
+        self.dir = Path(args.run_dir or f"runs/{Path(__file__).stem}__{args.seed}__{time.time_ns()}")
+        self.config = run_folder.claim(self.dir, asdict(args), cleanup)
+
+    def load(self, inputs: dict[str, str], references: list) -> None:
+        """Read the last checkpoint, if the run may go on from it. `inputs` has fingerprints of the data and models."""
+        run_folder.check_inputs(self.dir, self.config, inputs, references)
+        self.finished = run_folder.is_finished(self.dir, self.args.total_steps)
+        self.saved: dict = {"history": []}
+        if not self.finished and run_folder.has_checkpoint(self.dir):
+            self.saved = torch.load(self.dir / "checkpoint.pt", map_location="cpu", weights_only=True, mmap=True)
+        self.history: list[dict] = self.saved["history"]
+        self.step: int = self.history[-1]["step"] if self.history else -1  # the warm start ends at 0
+        if not self.finished:
+            needs_model = self.kept_step() != self.step and "best" not in self.saved  # format 1 kept them as "best"
+            run_folder.check_resumable(self.dir, self.step, needs_model, self.args.total_steps, self.args.decay_steps)
+
+    def start(self) -> None:
+        args, (device, dtype) = self.args, choose_hardware(self.args)
+        self.config["hardware"] = {"device": str(device), "threads": torch.get_num_threads(), "dtype": str(dtype)}
+        run_folder.rewind(self.dir, self.config, Path(__file__), self.history, self.saved.get("episode_bytes", 0))
+        if not args.save:
+            self.cleanup.callback(run_folder.remove_models, self.dir)
+        with suppress(ValueError):  # only the main thread gets signals
+            self.cleanup.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self.on_ctrl_c))
+        self.tracker = None
+        if args.track:
+            about: dict = {"dir": self.dir, "id": self.config["id"], "name": self.dir.name, "config": asdict(args)}
+            quiet = wandb.Settings(console="off")  # what is printed can quote the data
+            self.tracker = wandb.init(args.wandb_entity, args.wandb_project, **about, resume="allow", settings=quiet)
+            self.cleanup.enter_context(self.tracker).define_metric("*", step_metric="step")
+
+    def on_ctrl_c(self, *_: object) -> None:
+        if self.stopping:
+            raise KeyboardInterrupt
+        self.stopping = True
+        os.write(2, b"\nstopping after this step; Ctrl-C again gives it up\n")
+
+    def log(self, step: int, metrics: dict[str, float], episodes: Sequence[dict] = ()) -> None:
+        self.step = step
+        self.history.append({"step": step} | metrics)
+        files.append_jsonl(self.dir / "episodes.jsonl", [{"step": step} | episode for episode in episodes])
+        files.append_jsonl(self.dir / "metrics.jsonl", self.history[-1:])
+        if self.tracker and len(self.history) > self.config.get("logged", 0):
+            self.tracker.log(self.history[-1])
+
+    def log_samples(self, name: str, step: int, records: list[dict]) -> None:
+        if self.tracker and self.args.log_samples:
+            columns: list = ["input", "output", "reference", "scores"]
+            rows = [[json.dumps(record[column], ensure_ascii=False) for column in columns] for record in records[:50]]
+            self.tracker.log({"step": step, name: wandb.Table(columns, rows)})
+
+    def kept_step(self) -> int:
+        """The step whose weights are model/. Of steps that tie on validation, the later wins."""
+        scores = [(row["val/score"], row["step"]) for row in self.history if "val/score" in row and row["step"] >= 0]
+        return max(scores)[1] if self.args.keep == "best" and scores else self.step
+
+    def is_due(self, step: int, every: int, sft_every: int = 0) -> bool:
+        """At the end of each stage, and after so many steps of RL, or of the warm start."""
+        count, every = (step, every) if step > 0 else (len(self.history) + 1, sft_every)
+        return step in (0, self.args.total_steps) or (every > 0 and count % every == 0)
+
+    def validate(self, step: int, metrics: dict[str, float], evaluate: Callable[[], dict]) -> None:
+        start, scored = time.perf_counter(), evaluate()
+        metrics |= {f"val/{name}": value for name, value in scored["summary"].items()}
+        metrics["time/val"] = time.perf_counter() - start
+        self.log_samples("val/samples", step, scored["records"])
+        tqdm.write(f"step {step}: validation score {metrics['val/score']:.4f}")
+
+    def must_save(self) -> bool:
+        is_best = self.args.keep == "best" and self.step > 0 and self.kept_step() == self.step
+        return is_best or self.stopping or self.is_due(self.step, self.args.save_every)
+
+    def save(self, save_model: Callable[[Path], None], **state: dict) -> None:
+        """Write the checkpoint, and model/ if this step is the one to keep. After a Ctrl-C, that ends the run."""
+        whole = {"history": self.history, "episode_bytes": (self.dir / "episodes.jsonl").stat().st_size} | state
+        if self.args.save:
+            files.write(self.dir / "checkpoint.pt", partial(torch.save, whole))
+        if self.kept_step() == self.step:
+            save_model(self.dir / "model")
+        if self.stopping:
+            raise KeyboardInterrupt
+
+    def model_of(self, stage: str) -> str:
+        return {"sft": f"{self.dir}/sft", "rl": f"{self.dir}/model"}.get(stage, str(self.args.model))
+
+    def score_stages(self, score: Callable[[str], dict], baselines: Sequence[str] = ()) -> dict[str, dict]:
+        self.stopping = True  # there is no step left to save, so Ctrl-C now acts at once
+        return results.score_stages(self.dir, None if self.args.eval_only else self.kept_step(), score, baselines)
+
+    def write_results(self, scored: dict[str, dict], **about: object) -> dict:
+        about |= {"total_steps": self.args.total_steps, "kept_step": None if self.args.eval_only else self.kept_step()}
+        self.log_samples("results/samples", self.step, results.write(self.dir, scored, self.history, about))
+        if self.tracker:
+            self.tracker.summary.update({f"results/{stage}": scored[stage]["summary"]["score"] for stage in scored})
+        return results.print_table(self.dir, PRINTED)
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_lines(path, [json.dumps(value, indent=2)])
+# ----------------------------------------------------------------------------------------------------------- Training
 
 
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
-
-
-def open_run(args: Args, run_dir: Path) -> dict[str, Any]:
-    """Start a run folder, or check that this command may continue the run in it."""
-    source = Path(__file__).read_text(encoding="utf-8")
-    device, dtype = choose_hardware(args)
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    saved = read_json(run_dir / "config.json") if (run_dir / "config.json").exists() else {}
-    has_results = any((run_dir / name).exists() for name in ("checkpoint.pt", "scored", "model", "results.json"))
-    if (saved or has_results) and saved.get("format_version") != FORMAT_VERSION:
-        raise ValueError(f"--run-dir {run_dir} holds files that this release did not write; choose another")
-    if has_results:
-        free = {"run_dir", "device", "track", "wandb_project", "wandb_entity", "log_samples", "report"}
-        free |= {name for name in asdict(args) if name.endswith("_every")}
-        before = asdict(Args()) | saved["args"]
-        before["total_steps"] = max(before["total_steps"], args.total_steps)  # a run can be extended
-        if changed := [f"{flag(k)} {before[k]!r}" for k, v in asdict(args).items() if k not in free and v != before[k]]:
-            raise ValueError(f"{run_dir} was started with {', '.join(changed)}; keep that, or use a new --run-dir")
-        if (run_dir / "script.py").read_text(encoding="utf-8") != source:
-            print(f"warning: the script has changed since {run_dir / 'script.py'} was saved", file=sys.stderr)
-    config = {
-        "format_version": FORMAT_VERSION,
-        "id": saved.get("id", uuid.uuid4().hex),
-        "args": asdict(args),
-        "versions": {package: version(package) for package in ("torch", "transformers", "numpy", "sqlglot")},
-        "hardware": {"device": str(device), "name": name, "threads": torch.get_num_threads(), "dtype": str(dtype)},
-    }
-    write_json(run_dir / "config.json", config)
-    if not has_results:
-        write_lines(run_dir / "script.py", source.splitlines())
-    print(json.dumps(config))
-    return config
-
-
-def start_tracking(args: Args, run_dir: Path, run_id: str) -> Any:
-    import wandb
-
-    run: dict[str, Any] = {"dir": run_dir, "id": run_id, "name": run_dir.name, "config": asdict(args)}
-    settings = wandb.Settings(console="off")  # what is printed can quote the data
-    tracker = wandb.init(args.wandb_entity, args.wandb_project, **run, resume="allow", settings=settings)
-    tracker.define_metric("*", step_metric="step")
-    return tracker
-
-
-def log_samples(args: Args, tracker: Any, name: str, step: int, records: list[dict[str, Any]]) -> None:
-    if tracker and args.log_samples:
-        import wandb
-
-        columns: list[Any] = ["input", "output", "reference", "scores"]
-        rows = [[json.dumps(record[column], ensure_ascii=False) for column in columns] for record in records[:50]]
-        tracker.log({"step": step, name: wandb.Table(columns, rows)})
-
-
-def close_run(args: Args, run_dir: Path, tracker: Any) -> None:
-    if tracker:
-        tracker.finish()
-    if not args.save:
-        shutil.rmtree(run_dir / "sft", ignore_errors=True)
-        shutil.rmtree(run_dir / "model", ignore_errors=True)
-
-
-# ------------------------------------------------------------------------------------------------------------- Training
-
-
-def draw_batch(items: Sequence[Any], step: int, size: int, seed: str) -> list[Any]:
+def draw_batch(items: Sequence, step: int, size: int, seed: str) -> list:
     """The items of a step, counted from 1. Each pass has its own order, and no step spans two passes."""
     number, place = divmod(step - 1, math.ceil(len(items) / size))
     return random.Random(f"{seed} {number}").sample(items, len(items))[place * size : (place + 1) * size]
 
 
-def main(args: Args) -> dict[str, Any]:
-    run_dir = Path(args.run_dir or f"runs/{Path(__file__).stem}__{args.seed}__{time.time_ns()}")
-    transformers.logging.disable_progress_bar()
-    try:  # Set up, with the data first, so that a mistake in it shows before any model loads.
-        check_args(args)
-        choose_hardware(args)
-        data, stored = load_data(args), list[Group]()
-        if args.candidates:
-            stored, left_out = read_groups(args, data, tables.read_object(Path(args.candidates)))
-            print(f"{args.candidates}: {len(stored)} groups; {left_out} failed, barred or unwanted candidates left out")
-            if not any(group.has_signal for group in stored):
-                raise ValueError(f"{args.candidates}: no group has rewards that differ and reach 0.1")
-        frozen: Any = Frozen(args, args.frozen_model) if args.frozen_model else None
-        if frozen and not frozen.sees and any(row.image for row in data.train + data.val + data.test):
-            raise ValueError(f"the data has images, but --frozen-model {args.frozen_model} reads text alone")
-        index = build_index(args, data)
-        policy = load_pointer(args, index, args.model)
-        config = open_run(args, run_dir)
-        results_file = run_dir / "results.json"
-        if results_file.exists() and read_json(results_file)["total_steps"] == args.total_steps:
-            return print_results(run_dir)
-    except (ValueError, OSError, sqlite3.Error) as error:
-        where = f"--cache-dir {args.cache_dir}: " if isinstance(error, sqlite3.Error) else ""
-        sys.exit("error: " + where + " ".join(str(error).split()))
-    size = sum(weight.numel() for weight in policy.parameters())
-    print(f"{index.bank} training questions, {len(data.val)} for validation; {data.metric} accuracy; {size:,} weights")
-    tracker = start_tracking(args, run_dir, config["id"]) if args.track else None
-    if args.eval_only:
-        results = report(args, frozen, index, data, run_dir, [], tracker)
-        close_run(args, run_dir, tracker)
-        return results
+def read_groups(args: Args, data: Data, file: Path) -> list[Group]:
+    stored = icd_candidates.read(file, data, args.shots, args.hard_weight, args.soft_weight)
+    groups, left_out = drop_unusable(args, stored)
+    print(f"{file}: {len(groups)} groups; {left_out} failed, barred or unwanted candidates left out")
+    return groups
 
-    pointers = {"policy": policy, "old": copy.deepcopy(policy)}
+
+def train_grpo(args: Args, run: Run, frozen: Frozen | None, index: Index, data: Data, stored: list[Group]) -> None:
+    policy, old_policy = load_pointer(args, index, args.model), load_pointer(args, index, args.model)
     optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=0.0, fused=True)
-    val = range(index.bank, index.bank + len(data.val)) if frozen else range(0)
-    history: list[dict[str, float]] = []
-    kl_coef = args.kl_coef
+    if run.history:
+        policy.load_state_dict(run.saved["policy"])
+        old_policy.load_state_dict(run.saved["old"])
+        optimizer.load_state_dict(copy.deepcopy(run.saved["optimizer"]))
 
-    def log(step: int, metrics: dict[str, float]) -> None:
-        history.append({"step": step} | metrics)
-        with open(run_dir / "metrics.jsonl", "a") as file:
-            print(json.dumps(history[-1]), file=file)
-        if tracker:
-            tracker.log(history[-1])
+    def finish_step(step: int, metrics: dict[str, float], episodes: Sequence[dict] = ()) -> None:
+        if frozen and data.val and run.is_due(step, args.eval_every):
+            val = range(index.bank, index.bank + len(data.val))
+            run.validate(step, metrics, lambda: evaluate(args, policy, frozen, index, val))
+        run.log(step, metrics, episodes)
+        if run.must_save():
+            weights = {"policy": policy.state_dict(), "old": old_policy.state_dict()}
+            run.save(partial(save_pointer, policy), **weights, optimizer=optimizer.state_dict())
 
-    def validate(step: int) -> dict[str, float]:
-        start = time.perf_counter()
-        summary, records = evaluate(args, policy, frozen, index, val, data.metric)
-        log_samples(args, tracker, "val/samples", step, records)
-        tqdm.write(f"step {step}: validation score {summary['score']:.3f}")
-        return {f"val/{name}": value for name, value in summary.items()} | {"time/val": time.perf_counter() - start}
-
-    def save() -> None:
-        state: dict[str, Any] = {name: pointers[name].state_dict() for name in ("policy", "old")}
-        state |= {"history": history, "optimizer": optimizer.state_dict(), "kl_coef": kl_coef}
-        if args.save:
-            write_file(run_dir / "checkpoint.pt", lambda new: torch.save(state, new))
-
-    if (run_dir / "checkpoint.pt").exists():
-        state = torch.load(run_dir / "checkpoint.pt", map_location="cpu", weights_only=True)
-        history, kl_coef = state["history"], state["kl_coef"]
-        optimizer.load_state_dict(state["optimizer"])
-        for name, pointer in pointers.items():
-            pointer.load_state_dict(state[name])
-    write_lines(run_dir / "metrics.jsonl", map(json.dumps, history))
-
-    if not history:  # Warm start. Its steps are logged counting up to 0, so that RL's are 1, 2, 3 and so on.
+    if run.step < 0:  # The warm start, on one set of groups. Its steps are logged counting up to 0.
         start, groups = time.perf_counter(), stored
-        if not stored and (args.sft_steps or args.rce_epochs):
-            questions = draw_batch(range(index.bank), 1, args.sft_size or index.bank, f"{args.seed} candidates")
-            print(f"scoring a group for each of {len(questions)} questions")
-            found = collect(args, policy, frozen, index, questions, data.metric, f"{args.seed} candidates")
-            write_json(run_dir / "candidates.json", found)
-            groups, _ = read_groups(args, data, found)
+        if frozen and not stored and (args.sft_steps or args.rce_epochs):
+            if not run.history:
+                questions = draw_batch(range(index.bank), 1, args.sft_size or index.bank, f"{args.seed} candidates")
+                found = collect(args, policy, frozen, index, questions)
+                icd_candidates.write(run.dir / "candidates.json", data.train, found)
+            groups = read_groups(args, data, run.dir / "candidates.json")
         useful = [group for group in groups if group.has_signal]
-        rce_steps = args.rce_epochs * math.ceil(len(useful) / args.sft_batch_size)
+        sft_steps = args.sft_steps if useful else 0
+        taus = np.linspace(2, 0.5, args.rce_epochs * math.ceil(len(useful) / args.sft_batch_size)).tolist()
         print(f"{len(groups) - len(useful)} of {len(groups)} groups dropped: their rewards are equal, or all below 0.1")
-        print(f"stage 1, supervised: {args.sft_steps if useful else 0} steps at {args.sft_learning_rate}")
-        print(f"stage 2, RCE: {args.rce_epochs} epochs ({rce_steps} steps) at {args.rce_learning_rate}, tau 2 to 0.5")
-        plan: list[tuple[int, float | None]] = [(step, None) for step in range(args.sft_steps if useful else 0)]
-        plan += enumerate(np.linspace(2, 0.5, rce_steps).tolist())
+        print(f"{sft_steps} supervised steps, then {len(taus)} of RCE, then {args.total_steps} of GRPO")
+        plan: list[tuple[int, float | None]] = [*enumerate([None] * sft_steps, 1), *enumerate(taus, 1)]
         metrics: dict[str, float] = {}
-        for done, (step, tau) in enumerate(tqdm(plan, "warm start"), 1):
-            batch = draw_batch(useful, step + 1, args.sft_batch_size, f"{args.seed} {'rce' if tau else 'sft'}")
-            optimizer.param_groups[0]["lr"] = args.rce_learning_rate if tau else args.sft_learning_rate
-            metrics = sft_update(args, policy, optimizer, index, batch, tau) | {"time/sft": time.perf_counter() - start}
-            start = time.perf_counter()
-            if done < len(plan):
-                log(done - len(plan), metrics)
-        save_pointer(run_dir / "sft", policy)
-        log(0, metrics | (validate(0) if val else {}))
+        for number, tau in tqdm(plan[len(run.history) :], "warm start"):
+            stage, rate = ("rce", args.rce_learning_rate) if tau else ("sft", args.sft_learning_rate)
+            batch = draw_batch(useful, number, args.sft_batch_size, f"{args.seed} {stage}")
+            loss = sft_loss(args, policy, index, batch, tau)
+            loss.backward()
+            metrics = {f"losses/{stage}": loss.item(), "losses/grad_norm": optimizer_step(args, optimizer, rate)}
+            metrics["time/sft"], start = time.perf_counter() - start, time.perf_counter()
+            if len(run.history) + 1 < len(plan):
+                finish_step(len(run.history) + 1 - len(plan), metrics)
+        save_pointer(policy, run.dir / "sft")
         optimizer.state.clear()
-        save()
+        finish_step(0, metrics)
+    elif run.kept_step() == run.step:  # in case the run was killed between its checkpoint and model/
+        save_pointer(policy, run.dir / "model")
 
-    pointers["reference"], done = load_pointer(args, index, f"{run_dir}/sft"), int(history[-1]["step"])
-    print(f"stage 3, GRPO: {args.total_steps} steps at {args.learning_rate}, KL weight {kl_coef}, band {args.kl_band}")
-    for step in (bar := tqdm(range(done + 1, args.total_steps + 1), "GRPO", initial=done, total=args.total_steps)):
-        # Sample and score, or take stored groups. A fresh rollout is a pass of its own.
-        start, seed, left_out = time.perf_counter(), f"{args.seed} rl", 0
+    reference = load_pointer(args, index, f"{run.dir}/sft").requires_grad_(False)
+    for step in (bar := tqdm(range(run.step + 1, args.total_steps + 1), "GRPO")):
+        # Sample and score, or take stored groups. The old policy is the one at the start of a pass over them.
+        start, left_out = time.perf_counter(), 0
+        torch.manual_seed(args.seed * 1_000_003 + step)
         if not stored or (step - 1) % math.ceil(len(stored) / args.questions_per_step) == 0:
-            pointers["old"].load_state_dict(policy.state_dict())
-        if stored:
-            groups = draw_batch(stored, step, args.questions_per_step, seed)
+            old_policy.load_state_dict(policy.state_dict())
+        if stored or not frozen:
+            groups = draw_batch(stored, step, args.questions_per_step, f"{args.seed} rl")
         else:
-            questions = draw_batch(range(index.bank), step, args.questions_per_step, seed)
-            found = collect(args, policy, frozen, index, questions, data.metric, f"{seed} {step}")
-            groups, left_out = read_groups(args, data, found)
+            questions = draw_batch(range(index.bank), step, args.questions_per_step, f"{args.seed} rl")
+            groups, left_out = drop_unusable(args, collect(args, policy, frozen, index, questions))
         scored = time.perf_counter()
 
-        # Update.
+        # Update on the groups that have signal.
         learning_rate = args.learning_rate * min(1.0, step / max(1, args.warmup_steps))
         if args.decay_steps:
-            learning_rate *= max(0.0, 1 - (step - 1) / args.decay_steps)
-        optimizer.param_groups[0]["lr"] = learning_rate
-        metrics = grpo_update(args, pointers, optimizer, index, groups, kl_coef) | {"charts/kl_coef": kl_coef}
-        if "losses/kl" in metrics:
-            kl_coef = adapt_kl_coef(args, kl_coef, metrics["losses/kl"])
-        updated = time.perf_counter()
+            learning_rate *= 1 - (step - 1) / args.decay_steps
+        kl_coef, total_picks = (
+            choose_kl_coef(args, run.history[-1]),
+            args.shots * sum(len(g.candidates) for g in groups),
+        )
+        stats: dict[str, list[float]] = defaultdict(list)
+        if useful := [group for group in groups if group.has_signal]:
+            with torch.no_grad():
+                old_logprobs, _ = action_logprobs(args, old_policy, index, useful, args.temperature)
+                _, ref_pool = action_logprobs(args, reference, index, useful, args.temperature)
+            device = old_logprobs.device
+            advantages = pad([compute_advantages(args, group) for group in useful], device).view(-1, 1)
+            mask = pad([[1.0] * len(group.candidates) for group in useful], device).view(-1, 1).expand(-1, args.shots)
+            for _ in range(args.update_epochs):
+                logprobs, pool = action_logprobs(args, policy, index, useful, args.temperature)
+                kl = (pool.exp() * (pool - ref_pool)).sum(dim=2)  # over the whole pool, so exact
+                loss, per_pick = grpo_loss(args, logprobs, old_logprobs, kl, mask, advantages, kl_coef, total_picks)
+                loss.backward()
+                stats["loss"].append(loss.item())
+                for name, values in per_pick.items():
+                    stats[name].append(values[mask.bool()].mean().item())
+                stats["grad_norm"].append(optimizer_step(args, optimizer, learning_rate))
 
         # Log.
-        raw = [reward for group in groups for reward in group.rewards]
-        metrics |= {
-            "charts/reward": sum(raw) / max(1, len(raw)),
-            "charts/no_signal": sum(not group.has_signal for group in groups) / max(1, len(groups)),
+        metrics = {f"losses/{name}": fmean(seen) for name, seen in stats.items()} | {
+            "charts/reward": fmean([reward for group in groups for reward in group.rewards] or [0]),
+            "charts/no_signal": 1 - len(useful) / max(1, len(groups)),
             "charts/too_long": left_out,
+            "charts/kl_coef": kl_coef,
             "charts/learning_rate": learning_rate,
             "time/sampling": scored - start,
-            "time/update": updated - scored,
-            "time/rl": updated - start,
+            "time/update": time.perf_counter() - scored,
+            "time/rl": time.perf_counter() - start,
         }
         bar.set_postfix(reward=metrics["charts/reward"], refresh=False)
-        last = step == args.total_steps
-        if val and (last or (args.eval_every and step % args.eval_every == 0)):
-            metrics |= validate(step)
-        log(step, metrics)
-        if last or (args.save_every and step % args.save_every == 0):
-            save()
+        finish_step(step, metrics, icd_candidates.as_episodes(data.train, groups))
+        results.warn_of_no_signal(run.history, icd_candidates.explain_ties(metrics))
 
-    save_pointer(run_dir / "model", policy)
-    results = report(args, frozen, index, data, run_dir, history, tracker) if args.report and frozen else {}
-    close_run(args, run_dir, tracker)
-    return results
+
+def main(args: Args) -> dict:
+    transformers.logging.disable_progress_bar()
+    go_on = ""  # what to tell the user if the run stops, once it has begun
+    try:
+        with ExitStack() as cleanup:
+            check_args(args)  # The data comes first, so that a mistake in it shows before any model loads.
+            data = load_data(args)
+            stored = read_groups(args, data, Path(args.candidates)) if args.candidates else []
+            if args.candidates and not any(group.has_signal for group in stored):
+                raise ValueError(f"{args.candidates}: no group has rewards that differ and reach 0.1")
+            frozen = load_frozen(args, args.frozen_model) if args.frozen_model else None
+            if frozen and not frozen.sees and any(row.image for row in data.train + data.val + data.test):
+                raise ValueError(f"the data has images, but --frozen-model {args.frozen_model} reads text alone")
+            run = Run(args, cleanup)
+            print(f"{len(data.train)} training questions, scored by {data.metric} accuracy, in {run.dir}")
+            index = build_index(args, data)
+            load_pointer(args, index, args.model)  # so that one which does not fit is refused now
+            run.load(fingerprint(args, data), references=[row.answers for row in data.test])
+            if run.finished:
+                return results.print_table(run.dir, PRINTED)
+
+            go_on = run_folder.how_to_go_on(run.dir, args.save, args.report)
+            run.start()
+            if not args.eval_only:
+                train_grpo(args, run, frozen, index, data, stored)
+            return report(args, run, frozen, index, data) if args.report and frozen else {}
+    except KeyboardInterrupt:
+        sys.exit(f"stopped{go_on}")
+    except (ValueError, OSError, ImportError, torch.OutOfMemoryError, wandb.Error) as error:
+        if go_on and isinstance(error, ValueError):  # a fault in the code, which needs its traceback
+            raise
+        sys.exit(f"error: {' '.join(str(error).split())}{go_on}")
 
 
 def cli() -> None:

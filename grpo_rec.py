@@ -14,40 +14,41 @@ Departures: the default model is small and trained from nothing; there are no si
 probabilities are normalised over the tokens that the trie allows; beam search never samples.
 """
 
+import copy
 import itertools
 import json
 import math
 import os
-import platform
 import random
-import re
 import runpy
-import shutil
+import signal
 import sys
 import time
-import uuid
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import tokenizers
 import torch
 import transformers
 import tyro
+import wandb
 from torch import Tensor
+from torch.optim import Optimizer
 from tqdm import tqdm
+from transformers import Cache, PreTrainedModel
+from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from common import rewards, tables
+from common import batches, files, rec_tasks, results, rewards, run_folder, tables
+from common.rec_tasks import Catalogue, Data, Row
+from common.rec_trie import Trie, action_mask, build_trie
 
-FORMAT_VERSION = 1  # of the run folder
 PRINTED = ("score", "hr@10", "item_hr@10", "item_ndcg@10")  # the columns of the closing table
-SAMPLE = Path(rewards.__file__).parent / "samples" / "rec"
-FILLER = "<id_end>"  # brings a short ID to the length of the others
+DIVERGED = "error: training diverged; start a new run with a lower --learning-rate or --sft-learning-rate"
 
 
 @dataclass
@@ -76,7 +77,7 @@ class Args:
     dropout: float = 0.1
     """of the small model, in the warm start alone"""
     run_dir: str | None = None
-    """where the run is saved, by default a new folder in runs/; the same command and folder resumes"""
+    """an empty folder for the run, by default a new one in runs/; a run's own folder resumes it, with its flags"""
     seed: int = 1
     """seeds the new weights, the order of rows and the sampling"""
     data_seed: int = 0
@@ -107,11 +108,13 @@ class Args:
     ks: list[int] = field(default_factory=lambda: [1, 3, 5, 10, 20])
     """where HR and NDCG are cut off; the score is always NDCG@10"""
     val_size: int = 5000
-    """rows to validate on, at most (0: no validation)"""
+    """rows to validate on, at most (0: no validation, and the last weights are kept)"""
     eval_every: int = 20
     """RL steps between validations (0: only at the end)"""
     sft_eval_every: int = 50
     """the same in the warm start"""
+    keep: Literal["best", "last"] = "last"
+    """which weights become model/: the last, or the best on validation, where RL's start is a candidate too"""
     save_every: int = 100
     """RL steps between checkpoints (0: only at the end)"""
 
@@ -171,11 +174,14 @@ class Args:
 
 
 def check_args(args: Args) -> None:
-    positive = {"max_history", "layers", "width", "sft_batch_size", "histories_per_step", "temperature", "decay_steps"}
-    positive |= {"recency", "update_epochs", "max_grad_norm", "micro_batch_tokens"}
-    for name, value in asdict(args).items():
-        if type(value) in (int, float) and (not 0 <= value < float("inf") or (value == 0 and name in positive)):
-            raise ValueError(f"{flag(name)} must be {'above 0' if name in positive else '0 or more'}, not {value}")
+    positive = """max_history recency layers width sft_batch_size histories_per_step temperature decay_steps
+        update_epochs max_grad_norm micro_batch_tokens"""
+    unsigned = """crop dropout eval_size val_size eval_every sft_eval_every save_every sft_steps sft_learning_rate
+        sft_weight_decay total_steps learning_rate warmup_steps clip_coef kl_coef"""
+    for name in positive.split() + unsigned.split():
+        value, least = getattr(args, name), "above 0" if name in positive.split() else "0 or more"
+        if value is not None and (not 0 <= value < np.inf or (value == 0 and least == "above 0")):
+            raise ValueError(f"--{name.replace('_', '-')} must be {least}, not {value}")
     if args.group_size < 2:
         raise ValueError("--group-size must be at least 2, since a candidate is compared with the others of its group")
     if args.width % 32 or max(args.dropout, args.crop) >= 1:
@@ -184,106 +190,21 @@ def check_args(args: Args) -> None:
         raise ValueError("--ks must lie between 1 and --eval-beams, which must be at least 10")
     if args.eval_only and not args.model:
         raise ValueError("--eval-only needs a trained --model")
+    run_folder.check_not_a_run(args.model)
 
 
 # ------------------------------------------------------------------------------------------------------ Data and prompt
 
 
-class Row(NamedTuple):
-    history: list[str]  # items, oldest first
-    target: str
-    columns: dict[str, str]  # as the file has them, for a user's reward
-
-
-class Catalogue:
-    """The items, and their distinct semantic IDs. A candidate is a number: an index into `sids`."""
-
-    def __init__(self, index: dict[str, list[str]], details: dict[str, dict], train: list[Row]) -> None:
-        counts, depth = Counter(row.target for row in train), max(map(len, index.values()))
-        filled = {item: (*sid, *[FILLER] * (depth - len(sid))) for item, sid in index.items()}
-        self.sids = sorted(set(filled.values()))
-        numbers = {sid: number for number, sid in enumerate(self.sids)}
-        self.number = {item: numbers[sid] for item, sid in filled.items()}
-        self.popular = sorted(index, key=lambda item: -counts[item])
-        self.items: list[list[str]] = [[] for _ in self.sids]  # those that share each ID, the more popular first
-        for item in self.popular:
-            self.items[self.number[item]].append(item)
-        self.id_text = {item: "".join(sid) for item, sid in index.items()}
-        self.title = {item: str(details.get(item, {}).get("title") or "") for item in index}
-        self.description = {item: str(details.get(item, {}).get("description") or "") for item in index}
-
-
-def read_index(path: Path) -> tuple[dict[str, list[str]], dict[str, dict]]:
-    """Each item's ID, and its details if there is a file of them."""
-    index, item_file = tables.read_object(path), path.with_name(path.name[: -len("index.json")] + "item.json")
-    for item, sid in index.items():
-        if not (isinstance(sid, list) and 0 < len(sid) <= 16 and all(re.fullmatch(r"<\w+>", str(t)) for t in sid)):
-            raise ValueError(f"{path}: item {item} needs a list of 1 to 16 tokens, such as <a_12>")
-    if len(set(map(tuple, index.values()))) < 2:
-        raise ValueError(f"{path}: needs at least two different IDs")
-    details = tables.read_object(item_file) if item_file.exists() else {}
-    if not all(isinstance(value, dict) for value in details.values()):
-        raise ValueError(f"{item_file}: each item needs an object, with its title")
-    return index, details
-
-
-def read_rows(path: Path, index: dict[str, list[str]]) -> list[Row]:
-    wanted, rows = {"history_item_id", "item_id"}, []
-    for where, columns in tables.read_table(path, wanted.issubset, "`history_item_id` and `item_id`"):
-        history = [item.strip(" '\"") for item in columns.get("history_item_id", "").strip(" []").split(",")]
-        target = columns.get("item_id", "").strip()
-        for item in *history, target:
-            if item not in index:
-                problem = f"item {item!r} is not in the index" if item else "an item is missing"
-                raise ValueError(f"{where}: {problem}")
-        if columns.get("item_sid", "").strip() not in ("", "".join(index[target])):
-            raise ValueError(f"{where}: item_sid is not the ID that the index gives item {target}")
-        rows.append(Row(history, target, columns))
-    if not rows:
-        raise ValueError(f"{path}: no rows below the header")
-    return rows
-
-
-def load_data(args: Args) -> tuple[Catalogue, list[Row], list[Row], list[Row]]:
+def load_data(args: Args) -> Data:
     """The catalogue, and the training, validation and reported rows."""
-    path = Path(args.data or SAMPLE).resolve()
-    folder = path.parent.parent if path.is_file() else path
 
-    def find(part: str, name: str) -> Path | None:
-        files = [file for file in sorted(folder.glob(f"{part}/[!.]*")) if re.fullmatch(name, file.name, re.IGNORECASE)]
-        if len(files) > 1:
-            raise ValueError(f"{folder / part} holds {', '.join(file.name for file in files)}; choose with --category")
-        return files[0] if files else None
+    def draw(rows: list[Row], size: int) -> list[Row]:
+        return rows if size >= len(rows) else random.Random(args.data_seed).sample(rows, size)
 
-    category = re.escape(args.category) + r"(_\d.*)?" if args.category else ".*"
-    table = category + r"\.(csv|tsv)(\.gz)?"
-    index_file = find("index", category + r"\.index\.json")
-    train_file = path if path.is_file() else find("train", table)
-    if not index_file or not train_file:
-        name = args.category or "NAME"
-        raise ValueError(f"{folder} needs index/{name}.index.json and train/{name}.csv; see tools/prepare_rec.py")
-    index, details = read_index(index_file)
-    train = read_rows(train_file, index)
-
-    def seen_as(row: Row) -> tuple:
-        return tuple(token for item in row.history[-args.max_history :] for token in index[item])
-
-    held, rng = [], random.Random(args.data_seed)
-    for given, part in (args.eval_data, "test"), (args.val_data, "valid"):
-        if file := given or find(part, table):
-            held.append(read_rows(Path(file), index))
-            continue
-        histories = sorted(set(map(seen_as, train)))
-        chosen = set(rng.sample(histories, math.ceil(len(histories) / 10)))
-        held.append([row for row in train if seen_as(row) in chosen])
-        train = [row for row in train if seen_as(row) not in chosen]
-    if not train:
-        raise ValueError(f"{train_file}: too few histories to hold some out; pass --eval-data and --val-data")
-    test, val = (
-        rows if size >= len(rows) else random.Random(args.data_seed).sample(rows, size)
-        for rows, size in zip(held, [args.eval_size or sys.maxsize, args.val_size], strict=True)
-    )
-    return Catalogue(index, details, train), train, val, test
+    path = Path(args.data or rec_tasks.SAMPLE).resolve()
+    data = rec_tasks.load_splits(path, args.category, args.eval_data, args.val_data, args.max_history, args.data_seed)
+    return data._replace(val=draw(data.val, args.val_size), test=draw(data.test, args.eval_size or len(data.test)))
 
 
 def make_prompt(args: Args, catalogue: Catalogue, row: Row) -> str:
@@ -291,7 +212,7 @@ def make_prompt(args: Args, catalogue: Catalogue, row: Row) -> str:
     return f"A user chose these items:{history} The next item:"
 
 
-def encode_prompts(args: Args, tokenizer: Any, catalogue: Catalogue, rows: list[Row]) -> list[list[int]]:
+def encode_prompts(args: Args, tokenizer: Tokenizer, catalogue: Catalogue, rows: list[Row]) -> list[list[int]]:
     return tokenizer([make_prompt(args, catalogue, row) for row in rows]).input_ids
 
 
@@ -302,17 +223,13 @@ def encode_prompts(args: Args, tokenizer: Any, catalogue: Catalogue, rows: list[
 Reward = Callable[[list[Row], Tensor], Sequence[float | None]]
 
 
-def find_hits(catalogue: Catalogue, rows: list[Row], candidates: Tensor) -> Tensor:
-    return candidates == torch.tensor([catalogue.number[row.target] for row in rows])[:, None]
-
-
 def rule_reward(catalogue: Catalogue, rows: list[Row], candidates: Tensor) -> list[float]:
-    return find_hits(catalogue, rows, candidates).float().flatten().tolist()
+    return catalogue.find_hits(rows, candidates).float().flatten().tolist()
 
 
 def ranking_reward(catalogue: Catalogue, rows: list[Row], candidates: Tensor) -> list[float]:
     """In a group that holds the target, a miss costs more the higher it ranks. In any other, nothing."""
-    hits = find_hits(catalogue, rows, candidates)
+    hits = catalogue.find_hits(rows, candidates)
     weights = 1 / torch.log2(torch.arange(candidates.shape[1]) + 2)
     return (-weights / weights.sum() * ~hits * hits.any(dim=1, keepdim=True)).flatten().tolist()
 
@@ -343,12 +260,6 @@ def load_rewards(args: Args, catalogue: Catalogue) -> dict[str, Reward]:
     return {name: plain.get(name) or loaders[name](args, catalogue) for name in names}
 
 
-def pair_up(catalogue: Catalogue, rows: list[Row], candidates: Tensor) -> list[tuple[Row, str]]:
-    """Each candidate as its row and its item. A shared ID stands for the most popular of its items."""
-    groups = zip(rows, candidates.tolist(), strict=True)
-    return [(row, catalogue.items[number][0]) for row, group in groups for number in group]
-
-
 def load_reward_file(args: Args, catalogue: Catalogue) -> Reward:
     try:
         function = runpy.run_path(str(args.reward_file))["reward"]
@@ -357,7 +268,7 @@ def load_reward_file(args: Args, catalogue: Catalogue) -> Reward:
 
     def reward(rows: list[Row], candidates: Tensor) -> Sequence[float | None]:
         records = []
-        for row, item in pair_up(catalogue, rows, candidates):
+        for row, item in catalogue.pair_up(rows, candidates):
             ours = {"prompts": make_prompt(args, catalogue, row), "completions": catalogue.id_text[item]}
             ours |= {"item_sid": catalogue.id_text[row.target], "item_id": row.target}
             ours |= {"candidate_id": item, "candidate_title": catalogue.title[item]}
@@ -368,45 +279,25 @@ def load_reward_file(args: Args, catalogue: Catalogue) -> Reward:
     return reward
 
 
-@torch.no_grad()
 def embed(name: str, texts: list[str], device: torch.device) -> Tensor:
     """An encoder's mean state over each text's first 128 tokens, as a unit vector."""
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, split_special_tokens=True)
-    model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).to(device).eval()
-    sums = []
-    for start in tqdm(range(0, len(texts), 32), "embedding", delay=5):
-        batch = texts[start : start + 32]
-        inputs = tokenizer(batch, padding=True, truncation=True, max_length=128, return_tensors="pt")
-        sums.append((model(**inputs.to(device))[0] * inputs.attention_mask[..., None]).sum(dim=1).cpu())
-    return torch.nn.functional.normalize(torch.cat(sums))
-
-
-def embed_items(args: Args, catalogue: Catalogue) -> dict[str, Tensor]:
-    texts = {item: f"{title} {catalogue.description[item]}".strip() for item, title in catalogue.title.items()}
-    items = sorted(filter(texts.get, texts), key=lambda item: len(texts[item]))
-    device, _ = choose_hardware(args)
-    embedded = embed(args.embedding_model, [texts[item] for item in items], device) if items else torch.zeros(0)
-    return dict(zip(items, embedded, strict=True))
+    options = {"truncation": True, "max_length": 128, "split_special_tokens": True}
+    encoder = transformers.pipeline("feature-extraction", name, device=device, dtype="float32", tokenize_kwargs=options)
+    means = [torch.tensor(encoder(text)).mean(dim=1) for text in tqdm(texts, "embedding", delay=5)]
+    return torch.nn.functional.normalize(torch.cat(means))
 
 
 def load_semantic(args: Args, catalogue: Catalogue) -> Reward:
-    if args.embeddings:
-        with open(args.embeddings, "rb") as file:
-            try:
-                table = torch.from_numpy(np.lib.format.read_array(file).astype(np.float32))
-            except ValueError as error:
-                raise ValueError(f"--embeddings {args.embeddings} is not a .npy file of numbers: {error}") from None
-        if table.ndim != 2 or not table.isfinite().all():
-            raise ValueError(f"--embeddings {args.embeddings} must be finite, with a row for each item")
-        vectors = {str(item): row for item, row in enumerate(torch.nn.functional.normalize(table)) if row.any()}
-    else:
-        vectors = embed_items(args, catalogue)
+    vectors = rec_tasks.read_embeddings(Path(args.embeddings)) if args.embeddings else {}
+    if catalogue.text and not args.embeddings:
+        table = embed(args.embedding_model, list(catalogue.text.values()), choose_hardware(args)[0])
+        vectors = dict(zip(catalogue.text, table, strict=True))
     if vectors.keys().isdisjoint(catalogue.number):
         raise ValueError("the semantic reward needs titles in index/NAME.item.json, or --embeddings by item number")
 
     def reward(rows: list[Row], candidates: Tensor) -> list[float | None]:
         cosines = []
-        for row, item in pair_up(catalogue, rows, candidates):
+        for row, item in catalogue.pair_up(rows, candidates):
             item = row.target if catalogue.number[item] == catalogue.number[row.target] else item  # a hit is a hit
             cosines.append(float(vectors[item] @ vectors[row.target]) if {item, row.target} <= vectors.keys() else None)
         return cosines
@@ -414,11 +305,12 @@ def load_semantic(args: Args, catalogue: Catalogue) -> Reward:
     return reward
 
 
-def sasrec_logits(model: Any, tokens: dict[str, int], histories: list[list[str]]) -> Tensor:
+def sasrec_logits(model: PreTrainedModel, tokens: dict[str, int], histories: list[list[str]]) -> Tensor:
     """[histories, tokens]. Token 0 opens each history, and items with no token are passed over."""
     known = [[tokens[item] for item in history if item in tokens] for history in histories]
     sequences = [[0, *ids[1 - model.config.n_positions :]] for ids in known]
-    ids, ends = pad(sequences, model.device), [len(sequence) - 1 for sequence in sequences]
+    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, sequences)), batch_first=True).to(model.device)
+    ends = [len(sequence) - 1 for sequence in sequences]
     hidden = model.base_model(ids, attention_mask=torch.ones_like(ids), use_cache=False).last_hidden_state
     return model.get_output_embeddings()(hidden[range(len(ends)), ends])
 
@@ -426,25 +318,25 @@ def sasrec_logits(model: Any, tokens: dict[str, int], histories: list[list[str]]
 def load_sasrec(args: Args, catalogue: Catalogue) -> Reward:
     if not args.sasrec or not Path(args.sasrec, "items.json").is_file():
         raise ValueError("--reward-type sasrec needs --sasrec, a folder that tools/train_sasrec.py made")
-    tokens = read_json(Path(args.sasrec, "items.json"))
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(args.sasrec, dtype=torch.float32)
+    tokens = tables.read_object(Path(args.sasrec, "items.json"))
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.sasrec, dtype=torch.float32)
     model.to(choose_hardware(args)[0]).eval().requires_grad_(False)
 
     def reward(rows: list[Row], candidates: Tensor) -> list[float | None]:
-        logits, size = sasrec_logits(model, tokens, [row.history for row in rows]).cpu().numpy(), candidates.shape[1]
-        items = enumerate(item for _, item in pair_up(catalogue, rows, candidates))
-        return [float(logits[index // size, tokens[item]]) if item in tokens else None for index, item in items]
+        logits = sasrec_logits(model, tokens, [row.history for row in rows]).cpu()
+        items = [(group, catalogue.items[number][0]) for group, each in enumerate(candidates) for number in each]
+        return [logits[group, tokens[item]].item() if item in tokens else None for group, item in items]
 
     return reward
 
 
 def load_reward_model(args: Args, catalogue: Catalogue) -> Reward:
-    classifier: Any = transformers.AutoModelForSequenceClassification
+    classifier = transformers.AutoModelForSequenceClassification
     model, loading = classifier.from_pretrained(args.reward_model, dtype=torch.float32, output_loading_info=True)
     if loading["missing_keys"] or model.config.num_labels > 2:
         raise ValueError(f"--reward-model {args.reward_model} is not a trained classifier with one or two labels")
     options = {"truncation_side": "left", "padding_side": "right", "split_special_tokens": True}
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(args.reward_model, **options)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.reward_model, **options)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model.config.pad_token_id, limit = tokenizer.pad_token_id, min(512, tokenizer.model_max_length)
     model.to(choose_hardware(args)[0]).eval().requires_grad_(False)
@@ -453,7 +345,7 @@ def load_reward_model(args: Args, catalogue: Catalogue) -> Reward:
         raise ValueError("--reward-model needs titles in index/NAME.item.json, or --reward-model-reads ids")
 
     def reward(rows: list[Row], candidates: Tensor) -> list[float | None]:
-        pairs, scores = pair_up(catalogue, rows, candidates), []
+        pairs, scores = catalogue.pair_up(rows, candidates), []
         texts = [make_prompt(args, catalogue, row) + shown[item] for row, item in pairs]
         if args.reward_model_reads == "titles":
             texts = [f"{'; '.join(map(shown.__getitem__, row.history))}\nNext: {shown[item]}" for row, item in pairs]
@@ -470,39 +362,14 @@ def load_reward_model(args: Args, catalogue: Catalogue) -> Reward:
 # -------------------------------------------------------------------------------------------------------------- Rollout
 
 
-class Trie(NamedTuple):
-    """The IDs as a tree. Each level numbers its nodes in sorted order, so a leaf's number is its ID's."""
-
-    vocabulary: Tensor  # the ID tokens, in the tokenizer's numbering
-    tokens: Tensor  # [IDs, depth], the same
-    paths: Tensor  # [IDs, depth + 1], the node at each level
-    branches: list[Tensor]  # for each level [nodes, branches]: where in `vocabulary` each child's token is, or -1
-    first: list[Tensor]  # for each level [nodes]: the number of the first child; its siblings follow
-
-
-def build_trie(catalogue: Catalogue, tokenizer: Any, device: torch.device) -> Trie:
-    place = {name: index for index, name in enumerate(sorted(set(itertools.chain(*catalogue.sids))))}
-    codes = torch.tensor([[place[name] for name in sid] for sid in catalogue.sids])
-    paths, branches, first = [torch.zeros(len(codes), dtype=torch.long)], [], []
-    for level in codes.T:
-        edges, nodes = torch.stack([paths[-1], level], dim=1).unique(dim=0, return_inverse=True)  # (parent, token)
-        counts = edges[:, 0].bincount()
-        children = list(edges[:, 1].split(counts.tolist()))
-        branches.append(torch.nn.utils.rnn.pad_sequence(children, batch_first=True, padding_value=-1).to(device))
-        first.append((counts.cumsum(dim=0) - counts).to(device))
-        paths.append(nodes)
-    vocabulary = torch.tensor(tokenizer.convert_tokens_to_ids(list(place)), device=device)
-    return Trie(vocabulary, vocabulary[codes.to(device)], torch.stack(paths, dim=1).to(device), branches, first)
-
-
 def split_by_tokens(prompts: list[list[int]], budget: int, extra: int) -> list[list[int]]:
     """Batches of indices of like length that fit `budget`, with `extra` tokens after each prompt."""
-    batches: list[list[int]] = []
+    parts: list[list[int]] = []
     for index in sorted(range(len(prompts)), key=lambda index: len(prompts[index])):
-        if not batches or (len(batches[-1]) + 1) * (len(prompts[index]) + extra) > budget:
-            batches.append([])
-        batches[-1].append(index)
-    return batches
+        if not parts or (len(parts[-1]) + 1) * (len(prompts[index]) + extra) > budget:
+            parts.append([])
+        parts[-1].append(index)
+    return parts
 
 
 def pad_left(prompts: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
@@ -512,7 +379,9 @@ def pad_left(prompts: list[list[int]], device: torch.device) -> tuple[Tensor, Te
     return ids.clamp(min=0), ((ids >= 0).cumsum(dim=1) - 1).clamp(min=0), ids >= 0
 
 
-def forward(args: Args, model: Any, ids: Tensor, positions: Tensor, visible: Tensor, cache: Any = None) -> Tensor:
+def forward(
+    args: Args, model: PreTrainedModel, ids: Tensor, positions: Tensor, visible: Tensor, cache: Cache | None = None
+) -> Tensor:
     """Hidden states. Each new token sees itself, and of the slots up to it those `visible`: [rows, new, slots]."""
     new, slots = ids.shape[1], visible.shape[2]
     behind = torch.arange(slots - new, slots, device=ids.device)[:, None] - torch.arange(slots, device=ids.device)
@@ -522,7 +391,7 @@ def forward(args: Args, model: Any, ids: Tensor, positions: Tensor, visible: Ten
         return model.base_model(**inputs, cache=cache, use_cache=cache is not None).last_hidden_state
 
 
-def id_logits(model: Any, trie: Trie, hidden: Tensor) -> Tensor:
+def id_logits(model: PreTrainedModel, trie: Trie, hidden: Tensor) -> Tensor:
     """The logits of the ID tokens alone, in fp32."""
     head = model.get_output_embeddings()
     bias = None if head.bias is None else head.bias[trie.vocabulary]
@@ -535,11 +404,25 @@ def branch_logprobs(logits: Tensor, branches: Tensor) -> Tensor:
     return allowed.masked_fill(branches < 0, -torch.inf).log_softmax(dim=2)
 
 
+def keep_best(size: int, totals: Tensor, logprobs: Tensor) -> tuple[Tensor, Tensor]:
+    """Beam search: of all ways to extend a row's candidates, the `size` likeliest, as (which candidate, its branch)."""
+    extended = (totals[..., None] + logprobs).flatten(1)  # [rows, candidates * branches]
+    best = extended.topk(min(size, int(extended.isfinite().sum(dim=1).min()))).indices
+    return best // logprobs.shape[2], best % logprobs.shape[2]
+
+
+def draw_each(size: int, totals: Tensor, logprobs: Tensor) -> tuple[Tensor, Tensor]:
+    """Sampling: each of `size` candidates takes a random branch. At the first level they all grow from the root."""
+    cdf = logprobs.exp().cumsum(dim=2).expand(-1, size, -1)
+    branch = (cdf < (1 - torch.rand(len(cdf), size, 1).to(cdf.device)) * cdf[..., -1:]).sum(dim=2)
+    return torch.arange(totals.shape[1], device=cdf.device).expand(len(cdf), size), branch
+
+
 @torch.no_grad()
 def search(
-    args: Args, model: Any, trie: Trie, prompts: list[list[int]], size: int, temperature: float, draws: Tensor | None
+    args: Args, model: PreTrainedModel, trie: Trie, prompts: list[list[int]], temperature: float, choose: Callable
 ) -> tuple[Tensor, Tensor]:
-    """The best `size` IDs by beam search, or with `draws` ([rows, size, depth], uniform) as many samples.
+    """Walk down the trie a level at a time. `choose` is `keep_best` or `draw_each`, with its size.
 
     A row's candidates are slots after its prompt in one cache, so the history is neither run nor copied again.
     """
@@ -547,17 +430,13 @@ def search(
     cache, rows = transformers.DynamicCache(), torch.arange(len(ids), device=model.device)[:, None]
     seen = real[:, None]  # [rows, candidates, slots]: each candidate's prompt and earlier tokens
     hidden = forward(args, model, ids, positions, seen, cache)[:, -1:]
-    nodes, chosen = torch.zeros_like(rows), hidden.new_zeros(len(ids), 1, 0, dtype=torch.float32)
+    nodes = torch.zeros_like(rows)  # [rows, candidates]: at first there is one, at the root
+    chosen = torch.zeros(len(ids), 1, 0, device=model.device)  # [rows, candidates, levels]: their log-probabilities
     for level, table in enumerate(trie.branches):
         logprobs = branch_logprobs(id_logits(model, trie, hidden) / temperature, table[nodes])
-        if draws is None:
-            totals = (chosen.sum(dim=2, keepdim=True) + logprobs).flatten(1)
-            best = totals.topk(min(size, int(trie.paths[-1, level + 1]) + 1)).indices  # no more than the level has
-            parents, branch = best // table.shape[1], best % table.shape[1]
-        else:
-            parents = torch.arange(size, device=model.device).expand(len(ids), -1) % nodes.shape[1]
-            cdf = logprobs[rows, parents].exp().cumsum(dim=2)
-            branch = (cdf < (1 - draws[..., level, None].to(cdf.device)) * cdf[..., -1:]).sum(dim=2)
+        if logprobs.isnan().any():
+            sys.exit(DIVERGED)
+        parents, branch = choose(chosen.sum(dim=2), logprobs)
         chosen = torch.cat([chosen[rows, parents], logprobs[rows, parents, branch][..., None]], dim=2)
         tokens = trie.vocabulary[table[nodes[rows, parents], branch]]
         nodes = trie.first[level][nodes[rows, parents]] + branch
@@ -570,17 +449,14 @@ def search(
 
 
 def rollout(
-    args: Args, model: Any, trie: Trie, prompts: list[list[int]], size: int, temperature: float, seed: int | None = None
+    args: Args, model: PreTrainedModel, trie: Trie, prompts: list[list[int]], size: int, temperature: float, how: str
 ) -> tuple[Tensor, Tensor]:
-    """Candidates in rank order, [prompts, size], and their tokens' log-probabilities. With a seed they are sampled."""
-    draws = None
-    if seed is not None:
-        draws = torch.rand(len(prompts), size, len(trie.branches), generator=torch.Generator().manual_seed(seed))
-    batches, found = split_by_tokens(prompts, args.micro_batch_tokens, size), []
-    for indices in tqdm(batches, "ranking", delay=30, leave=False):
-        batch = [prompts[index] for index in indices]
-        found.append(search(args, model, trie, batch, size, temperature, None if draws is None else draws[indices]))
-    order = torch.tensor(list(itertools.chain(*batches))).argsort()
+    """Candidates by "beam" or "sample" in rank order, [prompts, size], and their log-probabilities at each level."""
+    choose = partial(keep_best if how == "beam" else draw_each, size)
+    parts, found = split_by_tokens(prompts, args.micro_batch_tokens, size), []
+    for indices in tqdm(parts, "ranking", delay=30, leave=False):
+        found.append(search(args, model, trie, [prompts[index] for index in indices], temperature, choose))
+    order = torch.tensor(list(itertools.chain(*parts))).argsort()
     candidates, logprobs = zip(*found, strict=True)
     return torch.cat(candidates)[order], torch.cat(logprobs)[order]
 
@@ -606,219 +482,69 @@ def grpo_loss(
     return loss, {"kl": kl, "clip_fraction": (clipped > unclipped).float()}
 
 
-def action_mask(trie: Trie, candidates: Tensor) -> Tensor:
-    """[*candidates, depth]. A token that is its node's only child is forced, and not an action."""
-    paths = trie.paths[candidates.to(trie.paths.device)]
-    children = [(table[paths[..., level]] >= 0).sum(dim=-1) for level, table in enumerate(trie.branches)]
-    return torch.stack(children, dim=-1) > 1
-
-
 def action_logprobs(
-    args: Args, model: Any, trie: Trie, prompts: list[list[int]], candidates: Tensor, temperature: float
+    args: Args, model: PreTrainedModel, trie: Trie, prompts: list[list[int]], candidates: Tensor, temperature: float
 ) -> Tensor:
     """[prompts * size, depth], from one packed row for each prompt: [history | candidate 1 | candidate 2 | ...]."""
     ids, positions, real = pad_left(prompts, model.device)
-    candidates = candidates.to(model.device)
-    (count, size), length, fed = candidates.shape, ids.shape[1], len(trie.branches) - 1  # a last token predicts nothing
-    arange = partial(torch.arange, device=model.device)
-    owner = torch.cat([ids.new_full([length], -1), arange(size).repeat_interleave(fed)])  # -1: the prompt
-    real = torch.cat([real, real.new_ones(count, size * fed)], dim=1)
-    visible = real[:, None] & ((owner == -1) | (owner == owner[:, None]))
-    ids = torch.cat([ids, trie.tokens[candidates, :fed].flatten(1)], dim=1)
-    positions = torch.cat([positions, positions[:, -1:] + 1 + arange(fed).repeat(size)], dim=1)
-    logits = id_logits(model, trie, forward(args, model, ids, positions, visible)[:, length - 1 :]) / temperature
+    candidates, length = candidates.to(model.device), ids.shape[1]
+    fed = trie.tokens[candidates, :-1]  # [prompts, size, depth - 1], as an ID's last token predicts nothing
+    owners, levels = torch.ones_like(fed[0]).nonzero().T  # of each slot after the history
+    owners = torch.cat([owners.new_full([length], -1), owners])  # -1 is the history, which every candidate sees
+    real = torch.cat([real, real.new_ones(len(real), len(levels))], dim=1)
+    visible = real[:, None] & ((owners == -1) | (owners == owners[:, None]))
+    positions = torch.cat([positions, positions[:, -1:] + 1 + levels], dim=1)
+    hidden = forward(args, model, torch.cat([ids, fed.flatten(1)], dim=1), positions, visible)
+    logits = id_logits(model, trie, hidden[:, length - 1 :]) / temperature
 
+    # The history's last slot predicts every candidate's first token, and a candidate's own slots predict the rest.
+    by_level = [logits[:, :1], *logits[:, 1:].unflatten(1, fed.shape[1:]).unbind(dim=2)]
     picked, paths = [], trie.paths[candidates]
     for level, table in enumerate(trie.branches):
-        logprobs = branch_logprobs(logits[:, level::fed] if level else logits[:, :1], table[paths[..., level]])
+        logprobs = branch_logprobs(by_level[level], table[paths[..., level]])
         branch = paths[..., level + 1] - trie.first[level][paths[..., level]]
         picked.append(logprobs.gather(2, branch[..., None]))
     return torch.cat(picked, dim=2).flatten(0, 1)
 
 
-def pad(rows: Sequence[Sequence[float]], device: torch.device) -> Tensor:
-    return torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(device)
-
-
-def optimizer_step(args: Args, optimizer: torch.optim.Optimizer) -> float:
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    norm = torch.nn.utils.clip_grad_norm_(weights, args.max_grad_norm, error_if_nonfinite=True)
+def optimizer_step(args: Args, optimizer: Optimizer, learning_rate: float) -> float:
+    (group,) = optimizer.param_groups
+    group["lr"] = learning_rate
+    norm = torch.nn.utils.clip_grad_norm_(group["params"], args.max_grad_norm).item()
+    if not np.isfinite(norm):
+        sys.exit(DIVERGED)
     optimizer.step()
     optimizer.zero_grad()
-    return norm.item()
-
-
-def sft_update(
-    args: Args, policy: Any, optimizer: Any, trie: Trie, prompts: list[list[int]], targets: Tensor
-) -> dict[str, float]:
-    total_loss = 0.0
-    for indices in split_by_tokens(prompts, args.micro_batch_tokens, len(trie.branches) - 1):
-        batch = [prompts[index] for index in indices]
-        logprobs = action_logprobs(args, policy, trie, batch, targets[indices, None], temperature=1.0)
-        loss = -logprobs.sum() / len(prompts)
-        loss.backward()
-        total_loss += loss.item()
-    return {"losses/sft": total_loss, "losses/grad_norm": optimizer_step(args, optimizer)}
-
-
-class Groups(NamedTuple):
-    prompts: list[list[int]]
-    candidates: Tensor  # [groups, size]
-    logprobs: Tensor  # [groups, size, depth], as the search saw them
-    advantages: Tensor  # [groups, size]
-
-
-def grpo_update(
-    args: Args, policy: Any, reference: Any, optimizer: Any, trie: Trie, groups: Groups
-) -> dict[str, float]:
-    """All the updates on one rollout. Returns the mean of their statistics."""
-    masks = action_mask(trie, groups.candidates)
-    total_tokens = int(masks.sum())
-    # With no KL term, a group with no advantage has no gradient either.
-    kept = [index for index, signal in enumerate(groups.advantages.any(dim=1)) if signal or args.kl_coef]
-    extra = groups.candidates.shape[1] * (len(trie.branches) - 1)
-    batches = split_by_tokens([groups.prompts[index] for index in kept], args.micro_batch_tokens, extra)
-    stats = dict.fromkeys(["loss", "kl", "clip_fraction", "sampler_gap", "grad_norm"], 0.0)
-    old, ref, trained_tokens = {}, {}, int(masks[kept].sum())
-    for epoch in range(args.update_epochs):
-        for number, batch in enumerate(batches):
-            indices = [kept[index] for index in batch]
-            inputs = trie, [groups.prompts[index] for index in indices], groups.candidates[indices], args.temperature
-            logprobs, mask = action_logprobs(args, policy, *inputs), masks[indices].flatten(0, 1)
-            if epoch == 0:  # the weights are still those that searched, so the old policy needs no pass of its own
-                old[number] = logprobs.detach()
-                ref[number] = action_logprobs(args, reference, *inputs) if args.kl_coef else old[number]
-            advantages = groups.advantages[indices].view(-1, 1).to(mask.device)
-            loss, per_token = grpo_loss(args, logprobs, old[number], ref[number], mask, advantages, total_tokens)
-            loss.backward()
-            stats["loss"] += loss.item()
-            per_token["sampler_gap"] = (old[number] - groups.logprobs[indices].flatten(0, 1).to(mask.device)).abs()
-            for name, values in per_token.items():
-                stats[name] += (values * mask).sum().item() / trained_tokens
-        stats["grad_norm"] += optimizer_step(args, optimizer)
-    return {f"losses/{name}": total / args.update_epochs for name, total in stats.items()}
+    return norm
 
 
 # ----------------------------------------------------------------------------------------------------------- Evaluation
 
 
-def measure(
-    args: Args, catalogue: Catalogue, rows: list[Row], rankings: Iterable[list[str]]
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """A summary, and a record of each row, from its ranked items. Ranks count from 1, and are None for a miss."""
-
-    def rank(ranking: list[str], target: str) -> int | None:
-        return ranking.index(target) + 1 if target in ranking else None
-
-    def ndcg(rank: int | None, k: int) -> float:
-        return 1 / math.log2(rank + 1) if rank and rank <= k else 0.0
-
-    records: list[dict[str, Any]] = []
-    for row, items in zip(rows, rankings, strict=True):
-        sids, target = list(dict.fromkeys(map(catalogue.id_text.__getitem__, items))), catalogue.id_text[row.target]
-        scores = {
-            "score": ndcg(rank(sids, target), 10),
-            "rank": rank(sids, target),
-            "item_rank": rank(items, row.target),
-        }
-        records.append({"input": row.history, "output": items, "reference": row.target, "scores": scores})
-    summary = {"score": float(np.mean([record["scores"]["score"] for record in records]))}
-    for prefix, k in itertools.product(["", "item_"], sorted({10, *args.ks})):
-        gains = np.array([ndcg(record["scores"][prefix + "rank"], k) for record in records])
-        summary |= {f"{prefix}hr@{k}": float((gains > 0).mean()), f"{prefix}ndcg@{k}": float(gains.mean())}
-    return summary, records
-
-
-def evaluate(
-    args: Args, model: Any, tokenizer: Any, catalogue: Catalogue, rows: list[Row]
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    prompts = encode_prompts(args, tokenizer, catalogue, rows)
-    candidates, _ = rollout(args, model, build_trie(catalogue, tokenizer, model.device), prompts, args.eval_beams, 1.0)
+def evaluate(args: Args, model: PreTrainedModel, tokenizer: Tokenizer, data: Data, rows: list[Row]) -> dict:
+    """HR and NDCG of the items that beam search ranks first, and a record of each row."""
+    prompts = encode_prompts(args, tokenizer, data.catalogue, rows)
+    trie = build_trie(data.catalogue, tokenizer, model.device)
+    candidates, _ = rollout(args, model, trie, prompts, args.eval_beams, 1.0, "beam")
     best = candidates[:, : max([10, *args.ks])].tolist()
-    return measure(args, catalogue, rows, ([item for sid in sids for item in catalogue.items[sid]] for sids in best))
+    rankings = ([item for number in numbers for item in data.catalogue.items[number]] for numbers in best)
+    return rec_tasks.measure(data.catalogue, rows, rankings, args.ks)
 
 
-def rank_by_counts(
-    args: Args, catalogue: Catalogue, train: list[Row], rows: list[Row], markov: bool
-) -> list[list[str]]:
-    """The baselines: items by how often they were the target, and for Markov first by how often after the last item."""
-    followers: dict[str, Counter] = defaultdict(Counter)
-    for row in train if markov else []:
-        followers[row.history[-1]][row.target] += 1
-    place, rankings = {item: index for index, item in enumerate(catalogue.popular)}, {}
-    for last in {row.history[-1] for row in rows}:
-        items, sids = {}, set[int]()
-        for item in itertools.chain(sorted(followers[last], key=lambda i: (-followers[last][i], place[i])), place):
-            if len(sids) == max([10, *args.ks]):
-                break
-            items[item] = True
-            sids.add(catalogue.number[item])
-        rankings[last] = list(items)
-    return [rankings[row.history[-1]] for row in rows]
+def report(args: Args, run: "Run", data: Data) -> dict:
+    def score(stage: str) -> dict:
+        if stage not in counted:
+            return evaluate(args, *load_model(args, data.catalogue, run.model_of(stage)), data, data.test)
+        rankings = rec_tasks.rank_by_counts(data.catalogue, counted[stage], data.test, max([10, *args.ks]))
+        return rec_tasks.measure(data.catalogue, data.test, rankings, args.ks)
+
+    counted = {"popularity": [], "markov": data.train}  # the rows in which each baseline counts what followed what
+    scored = run.score_stages(score, baselines=list(counted))
+    results.print_change(scored, lambda record: f"{record['output'][:10]}, where the target is {record['reference']!r}")
+    return run.write_results(scored, metric="ndcg@10")
 
 
-def paired_gain(before: list[float], after: list[float]) -> dict[str, float]:
-    """The mean difference, with a 95% bootstrap interval over examples."""
-    differences = np.array(after) - np.array(before)
-    rng = np.random.default_rng(0)
-    means = [rng.choice(differences, len(differences)).mean() for _ in range(10_000)]
-    low, high = np.percentile(means, [2.5, 97.5])
-    return {"mean": float(differences.mean()), "low": float(low), "high": float(high)}
-
-
-def report(
-    args: Args, catalogue: Catalogue, train: list[Row], rows: list[Row], run_dir: Path, history: list, tracker: Any
-) -> dict[str, Any]:
-    """Score each stage on the reported split, once all training is over, and write the results."""
-    stages = {"model": str(args.model)} if args.eval_only else {"sft": f"{run_dir}/sft", "rl": f"{run_dir}/model"}
-    scored = {}
-    for stage in "popularity", "markov", *stages:
-        name = {"sft": "step_0", "rl": f"step_{args.total_steps}"}.get(stage, stage)
-        file = run_dir / "scored" / f"{name}.json"
-        if not file.exists():  # so each set of weights meets the reported split once, also when a run is extended
-            print(f"scoring {stage} on {len(rows)} held-out rows")
-            start = time.perf_counter()
-            if stage in stages:
-                summary, records = evaluate(args, *load_model(args, catalogue, stages[stage]), catalogue, rows)
-            else:
-                rankings = rank_by_counts(args, catalogue, train, rows, markov=stage == "markov")
-                summary, records = measure(args, catalogue, rows, rankings)
-            write_json(file, {"summary": summary, "records": records, "seconds": time.perf_counter() - start})
-        scored[stage] = read_json(file)
-
-    write_lines(run_dir / "predictions.jsonl", map(json.dumps, scored[stage]["records"]))
-    results: dict[str, Any] = {"metric": "ndcg@10", "n": len(rows)}
-    results["scores"] = {stage: scored[stage]["summary"]["score"] for stage in scored}
-    if not args.eval_only:
-        before, after = ([record["scores"]["score"] for record in scored[stage]["records"]] for stage in ("sft", "rl"))
-        results["gain"] = paired_gain(before, after)
-    results["seconds"] = {part: sum(row.get(f"time/{part}", 0) for row in history) for part in ("sft", "rl", "val")}
-    results["seconds"]["eval"] = sum(scored[stage]["seconds"] for stage in scored)
-    results["details"] = {stage: scored[stage]["summary"] for stage in scored}
-    write_json(run_dir / "results.json", results | {"total_steps": args.total_steps})
-    if tracker:
-        tracker.summary.update({f"results/{stage}": score for stage, score in results["scores"].items()})
-    log_samples(args, tracker, "results/samples", args.total_steps, scored[stage]["records"])
-    return print_results(run_dir)
-
-
-def print_results(run_dir: Path) -> dict[str, Any]:
-    results = read_json(run_dir / "results.json")
-    names = [name for name in next(iter(results["details"].values())) if name.startswith(PRINTED)]
-    print(f"\n{results['metric']} on {results['n']} held-out examples, in {run_dir}")
-    print(" " * 10 + "".join(f"{name:>13}" for name in names))
-    for stage, summary in results["details"].items():
-        print(f"{stage:<10}" + "".join(f"{summary[name]:>13.4f}" for name in names))
-    if "gain" in results:
-        print("gain{mean:>+19.4f}  (95% interval {low:+.4f} to {high:+.4f})".format(**results["gain"]))
-    return results
-
-
-# ------------------------------------------------------------------------------------------------------------- Plumbing
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+# ----------------------------------------------------------------------------------------------------------- Plumbing
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
@@ -833,28 +559,34 @@ def parse_args(argv: list[str] | None = None) -> Args:
                 words += [item.strip(" '\"") for item in part[1:-1].split(",") if item]
             else:
                 words.append(part)
-    return tyro.cli(Args, args=words, description=__doc__)
+    # A run's own flags stand in for those that are left out, except that --no-report holds for one command.
+    run_dir = tyro.cli(Args, args=words, description=__doc__).run_dir
+    saved = run_folder.read_config(run_dir).get("args", {}) if run_dir else {}
+    known = {name: saved[name] for name in vars(Args()) if name in saved and name != "report"}
+    return tyro.cli(Args, args=words, default=Args(**known))
 
 
 def choose_hardware(args: Args) -> tuple[torch.device, torch.dtype]:
-    best = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    best = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     try:
         device = torch.empty(0, device=args.device or best).device
     except (RuntimeError, AssertionError, ImportError):
         raise ValueError(f"--device {args.device} is not available here; try {best}") from None
-    if device.type == "cuda":
-        fast = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:  # without its own instructions, bf16 is slower than fp32
-        fast = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    cpu = torch.cpu.get_capabilities()
+    # This sends fp32 products to oneDNN, which is twice as fast as MKL on AMD's CPUs. Only AMX would round them.
+    if cpu.get("avx512_f") and not cpu.get("amx_bf16"):
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
+    fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    fast |= device.type == "cpu" and cpu.get("avx512_bf16", False)  # without such instructions, bf16 is the slower
     return device, torch.bfloat16 if args.precision == "bf16" or (args.precision == "auto" and fast) else torch.float32
 
 
-def load_model(args: Args, catalogue: Catalogue, source: str | None) -> tuple[Any, Any]:
+def load_model(args: Args, catalogue: Catalogue, source: str | None) -> tuple[PreTrainedModel, Tokenizer]:
     """A model and its tokenizer, with the ID tokens added. With no source, a new small decoder."""
     torch.manual_seed(args.seed)
     if source:
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source)
+        model: PreTrainedModel = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     else:  # it reads each stretch of words as the one token <text>
         backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<text>": 0}, unk_token="<text>"))
         tokenizer = transformers.TokenizersBackend(tokenizer_object=backend, pad_token="<text>")
@@ -862,7 +594,7 @@ def load_model(args: Args, catalogue: Catalogue, source: str | None) -> tuple[An
     if added and args.eval_only:
         raise ValueError(f"--model {source} lacks {added} of this data's ID tokens, so it was not trained on it")
     if not source:
-        config: dict[str, Any] = {"vocab_size": len(tokenizer), "num_hidden_layers": args.layers}
+        config: dict = {"vocab_size": len(tokenizer), "num_hidden_layers": args.layers}
         config |= {"hidden_size": args.width, "intermediate_size": 4 * args.width, "hidden_dropout": args.dropout}
         config |= {"num_attention_heads": args.width // 32, "use_parallel_residual": False, "tie_word_embeddings": True}
         # Prompts are short, so positions turn fast and in every dimension.
@@ -875,8 +607,10 @@ def load_model(args: Args, catalogue: Catalogue, source: str | None) -> tuple[An
 
 
 @torch.no_grad()
-def check_model(args: Args, model: Any, trie: Trie, longest: int) -> None:
+def check_model(args: Args, model: PreTrainedModel, tokenizer: Tokenizer, data: Data) -> None:
     """Refuse a model that a packed row would silently get wrong, such as one with recurrent layers or ALiBi."""
+    trie = build_trie(data.catalogue, tokenizer, model.device)
+    longest = max(map(len, encode_prompts(args, tokenizer, data.catalogue, data.train + data.val + data.test)))
     for name in ("max_position_embeddings", "sliding_window"):
         if (limit := getattr(model.config, name, None)) and limit < longest + len(trie.branches):
             raise ValueError(f"--model {args.model} has a {name} of {limit}: lower --max-history")
@@ -886,114 +620,125 @@ def check_model(args: Args, model: Any, trie: Trie, longest: int) -> None:
     rounding = 0.02 * plain.std().item()  # a wrong mask or position moves logits by about their whole spread
     try:
         packed = tensor([[a, b, b, a]]), tensor([[0, 1, 1, 2]]), tensor([[[True, True, False, True]]])
-        hidden = forward(Args(device=args.device, precision="fp32"), model, *packed)
+        hidden = forward(replace(args, precision="fp32"), model, *packed)
         torch.testing.assert_close(id_logits(model, trie, hidden[0, -1]), plain, atol=rounding, rtol=0)
     except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"--model {args.model} cannot run on packed rows, as Llama and Qwen2 models can") from error
 
 
-def write_file(path: Path, write: Callable[[Path], Any]) -> None:
-    """Write a file or folder under another name and swap it in, so that a failed write spoils nothing."""
-    new = path.with_name(path.name + ".partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write(new)
-    if path.is_dir():
-        shutil.rmtree(path)
-    os.replace(new, path)
+def save_model(model: PreTrainedModel, tokenizer: Tokenizer, path: Path) -> None:
+    files.write(path, lambda new: (model.save_pretrained(new), tokenizer.save_pretrained(new)))
 
 
-def write_lines(path: Path, lines: Iterable[str]) -> None:
-    text = "".join(line + "\n" for line in lines)
-    write_file(path, lambda new: new.write_text(text, encoding="utf-8", errors="backslashreplace"))
+class Run:
+    """The run's checkpoint, log and W&B, as docs/runs.md describes them. It holds no part of the method."""
+
+    def __init__(self, args: Args, cleanup: ExitStack) -> None:
+        self.args, self.cleanup, self.stopping = args, cleanup, False
+        self.dir = Path(args.run_dir or f"runs/{Path(__file__).stem}__{args.seed}__{time.time_ns()}")
+        self.config = run_folder.claim(self.dir, asdict(args), cleanup)
+
+    def load(self, inputs: dict[str, str], references: list) -> None:
+        """Read the last checkpoint, if the run may go on from it. `inputs` has fingerprints of the data and models."""
+        run_folder.check_inputs(self.dir, self.config, inputs, references)
+        self.finished = run_folder.is_finished(self.dir, self.args.total_steps)
+        self.saved: dict = {"history": []}
+        if not self.finished and run_folder.has_checkpoint(self.dir):
+            self.saved = torch.load(self.dir / "checkpoint.pt", map_location="cpu", weights_only=True, mmap=True)
+        self.history: list[dict] = self.saved["history"]
+        self.step: int = self.history[-1]["step"] if self.history else -1  # the warm start ends at 0
+        if not self.finished:
+            needs_model = self.kept_step() != self.step and "best" not in self.saved  # format 1 kept them as "best"
+            run_folder.check_resumable(self.dir, self.step, needs_model, self.args.total_steps, self.args.decay_steps)
+
+    def start(self) -> None:
+        args, (device, dtype) = self.args, choose_hardware(self.args)
+        self.config["hardware"] = {"device": str(device), "threads": torch.get_num_threads(), "dtype": str(dtype)}
+        run_folder.rewind(self.dir, self.config, Path(__file__), self.history, self.saved.get("episode_bytes", 0))
+        if not args.save:
+            self.cleanup.callback(run_folder.remove_models, self.dir)
+        with suppress(ValueError):  # only the main thread gets signals
+            self.cleanup.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self.on_ctrl_c))
+        self.tracker = None
+        if args.track:
+            about: dict = {"dir": self.dir, "id": self.config["id"], "name": self.dir.name, "config": asdict(args)}
+            quiet = wandb.Settings(console="off")  # what is printed can quote the data
+            self.tracker = wandb.init(args.wandb_entity, args.wandb_project, **about, resume="allow", settings=quiet)
+            self.cleanup.enter_context(self.tracker).define_metric("*", step_metric="step")
+
+    def on_ctrl_c(self, *_: object) -> None:
+        if self.stopping:
+            raise KeyboardInterrupt
+        self.stopping = True
+        os.write(2, b"\nstopping after this step; Ctrl-C again gives it up\n")
+
+    def log(self, step: int, metrics: dict[str, float], episodes: Sequence[dict] = ()) -> None:
+        self.step = step
+        self.history.append({"step": step} | metrics)
+        files.append_jsonl(self.dir / "episodes.jsonl", [{"step": step} | episode for episode in episodes])
+        files.append_jsonl(self.dir / "metrics.jsonl", self.history[-1:])
+        if self.tracker and len(self.history) > self.config.get("logged", 0):
+            self.tracker.log(self.history[-1])
+
+    def log_samples(self, name: str, step: int, records: list[dict]) -> None:
+        if self.tracker and self.args.log_samples:
+            columns: list = ["input", "output", "reference", "scores"]
+            rows = [[json.dumps(record[column], ensure_ascii=False) for column in columns] for record in records[:50]]
+            self.tracker.log({"step": step, name: wandb.Table(columns, rows)})
+
+    def kept_step(self) -> int:
+        """The step whose weights are model/. Of steps that tie on validation, the later wins."""
+        scores = [(row["val/score"], row["step"]) for row in self.history if "val/score" in row and row["step"] >= 0]
+        return max(scores)[1] if self.args.keep == "best" and scores else self.step
+
+    def is_due(self, step: int, every: int, sft_every: int = 0) -> bool:
+        """At the end of each stage, and after so many steps of RL, or of the warm start."""
+        count, every = (step, every) if step > 0 else (len(self.history) + 1, sft_every)
+        return step in (0, self.args.total_steps) or (every > 0 and count % every == 0)
+
+    def validate(self, step: int, metrics: dict[str, float], evaluate: Callable[[], dict]) -> None:
+        start, scored = time.perf_counter(), evaluate()
+        metrics |= {f"val/{name}": value for name, value in scored["summary"].items()}
+        metrics["time/val"] = time.perf_counter() - start
+        self.log_samples("val/samples", step, scored["records"])
+        tqdm.write(f"step {step}: validation score {metrics['val/score']:.4f}")
+
+    def must_save(self) -> bool:
+        is_best = self.args.keep == "best" and self.step > 0 and self.kept_step() == self.step
+        return is_best or self.stopping or self.is_due(self.step, self.args.save_every)
+
+    def save(self, save_model: Callable[[Path], None], **state: dict) -> None:
+        """Write the checkpoint, and model/ if this step is the one to keep. After a Ctrl-C, that ends the run."""
+        whole = {"history": self.history, "episode_bytes": (self.dir / "episodes.jsonl").stat().st_size} | state
+        if self.args.save:
+            files.write(self.dir / "checkpoint.pt", partial(torch.save, whole))
+        if self.kept_step() == self.step:
+            save_model(self.dir / "model")
+        if self.stopping:
+            raise KeyboardInterrupt
+
+    def model_of(self, stage: str) -> str:
+        return {"sft": f"{self.dir}/sft", "rl": f"{self.dir}/model"}.get(stage, str(self.args.model))
+
+    def score_stages(self, score: Callable[[str], dict], baselines: Sequence[str] = ()) -> dict[str, dict]:
+        self.stopping = True  # there is no step left to save, so Ctrl-C now acts at once
+        return results.score_stages(self.dir, None if self.args.eval_only else self.kept_step(), score, baselines)
+
+    def write_results(self, scored: dict[str, dict], **about: object) -> dict:
+        about |= {"total_steps": self.args.total_steps, "kept_step": None if self.args.eval_only else self.kept_step()}
+        self.log_samples("results/samples", self.step, results.write(self.dir, scored, self.history, about))
+        if self.tracker:
+            self.tracker.summary.update({f"results/{stage}": scored[stage]["summary"]["score"] for stage in scored})
+        return results.print_table(self.dir, PRINTED)
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_lines(path, [json.dumps(value, indent=2)])
-
-
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
-
-
-def save_model(path: Path, model: Any, tokenizer: Any) -> None:
-    write_file(path, lambda new: (model.save_pretrained(new), tokenizer.save_pretrained(new)))
-
-
-def open_run(args: Args, run_dir: Path) -> dict[str, Any]:
-    """Start a run folder, or check that this command may continue the run in it."""
-    source = Path(__file__).read_text(encoding="utf-8")
-    device, dtype = choose_hardware(args)
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    saved = read_json(run_dir / "config.json") if (run_dir / "config.json").exists() else {}
-    has_results = any((run_dir / name).exists() for name in ("checkpoint.pt", "scored", "model", "results.json"))
-    if (saved or has_results) and saved.get("format_version") != FORMAT_VERSION:
-        raise ValueError(f"--run-dir {run_dir} holds files that this release did not write; choose another")
-    if has_results:
-        free = {"run_dir", "device", "track", "wandb_project", "wandb_entity", "log_samples", "report"}
-        free |= {name for name in asdict(args) if name.endswith("_every")}
-        before = asdict(Args()) | saved["args"]
-        before["total_steps"] = max(before["total_steps"], args.total_steps)  # a run can be extended
-        if changed := [f"{flag(k)} {before[k]!r}" for k, v in asdict(args).items() if k not in free and v != before[k]]:
-            raise ValueError(f"{run_dir} was started with {', '.join(changed)}; keep that, or use a new --run-dir")
-        if (run_dir / "script.py").read_text(encoding="utf-8") != source:
-            print(f"warning: the script has changed since {run_dir / 'script.py'} was saved", file=sys.stderr)
-    config = {
-        "format_version": FORMAT_VERSION,
-        "id": saved.get("id", uuid.uuid4().hex),
-        "args": asdict(args),
-        "versions": {package: version(package) for package in ("torch", "transformers", "numpy", "sqlglot")},
-        "hardware": {"device": str(device), "name": name, "threads": torch.get_num_threads(), "dtype": str(dtype)},
-    }
-    write_json(run_dir / "config.json", config)
-    if not has_results:
-        write_lines(run_dir / "script.py", source.splitlines())
-    print(json.dumps(config))
-    return config
-
-
-def start_tracking(args: Args, run_dir: Path, run_id: str) -> Any:
-    import wandb
-
-    run: dict[str, Any] = {"dir": run_dir, "id": run_id, "name": run_dir.name, "config": asdict(args)}
-    settings = wandb.Settings(console="off")  # what is printed can quote the data
-    tracker = wandb.init(args.wandb_entity, args.wandb_project, **run, resume="allow", settings=settings)
-    tracker.define_metric("*", step_metric="step")
-    return tracker
-
-
-def log_samples(args: Args, tracker: Any, name: str, step: int, records: list[dict[str, Any]]) -> None:
-    if tracker and args.log_samples:
-        import wandb
-
-        columns: list[Any] = ["input", "output", "reference", "scores"]
-        rows = [[json.dumps(record[column], ensure_ascii=False) for column in columns] for record in records[:50]]
-        tracker.log({"step": step, name: wandb.Table(columns, rows)})
-
-
-def close_run(args: Args, run_dir: Path, tracker: Any) -> None:
-    if tracker:
-        tracker.finish()
-    if not args.save:
-        shutil.rmtree(run_dir / "sft", ignore_errors=True)
-        shutil.rmtree(run_dir / "model", ignore_errors=True)
-
-
-# ------------------------------------------------------------------------------------------------------------- Training
-
-
-def draw_indices(count: int, step: int, size: int, seed: str) -> list[int]:
-    """Which of `count` examples a step gets, counted from 1. Each epoch has its own order."""
-    drawn = []
-    for epoch, indices in itertools.groupby(range((step - 1) * size, step * size), lambda index: index // count):
-        order = np.random.default_rng(random.Random(f"{seed} {epoch}").getrandbits(63)).permutation(count)
-        drawn += [int(order[index % count]) for index in indices]
-    return drawn
+# ----------------------------------------------------------------------------------------------------------- Training
 
 
 def draw_rows(args: Args, train: list[Row], step: int, size: int, stage: str) -> list[Row]:
     """A step's rows, cropped. An epoch holds each from 1 to --recency times, rising geometrically through the file."""
     copies = np.geomspace(1, args.recency, len(train)).round().astype(int)
-    places = draw_indices(int(copies.sum()), step, size, f"{args.seed} {stage}")
+    places = batches.draw(range(copies.sum()), step, size, f"{args.seed} {stage}")
     rows, rng = [], random.Random(f"{args.seed} crop {stage} {step}")
     for index in copies.cumsum().searchsorted(places, side="right"):
         row, kept = train[index], 1
@@ -1003,134 +748,144 @@ def draw_rows(args: Args, train: list[Row], step: int, size: int, stage: str) ->
     return rows
 
 
-def main(args: Args) -> dict[str, Any]:
-    run_dir = Path(args.run_dir or f"runs/{Path(__file__).stem}__{args.seed}__{time.time_ns()}")
-    transformers.logging.disable_progress_bar()
-    try:  # Set up, with the data first, so that a mistake in it shows before any model loads.
-        check_args(args)
-        device, _ = choose_hardware(args)
-        catalogue, train, val, test = load_data(args)
-        functions = load_rewards(args, catalogue) if args.total_steps and not args.eval_only else {}
-        policy, tokenizer = load_model(args, catalogue, args.model)
-        trie = build_trie(catalogue, tokenizer, device)
-        prompts = encode_prompts(args, tokenizer, catalogue, train + val + test)
-        check_model(args, policy, trie, max(map(len, prompts)))
-        config = open_run(args, run_dir)
-        results_file = run_dir / "results.json"
-        if results_file.exists() and read_json(results_file)["total_steps"] == args.total_steps:
-            return print_results(run_dir)
-    except (ValueError, OSError) as error:
-        sys.exit("error: " + " ".join(str(error).split()))
-    print(f"{len(catalogue.number)} items, {len(train)} training rows, {len(val)} for validation")
-    if longer := sum(len(row.history) > args.max_history for row in train + val + test):
-        print(f"{longer} histories are longer than --max-history: the model reads their newest {args.max_history}")
-    tracker = start_tracking(args, run_dir, config["id"]) if args.track else None
-    if args.eval_only:
-        results = report(args, catalogue, train, test, run_dir, [], tracker)
-        close_run(args, run_dir, tracker)
-        return results
-
+def train_grpo(args: Args, run: Run, data: Data, functions: dict[str, Reward]) -> None:
+    catalogue, (policy, tokenizer) = data.catalogue, load_model(args, data.catalogue, args.model)
+    trie, save_policy = build_trie(catalogue, tokenizer, policy.device), partial(save_model, policy, tokenizer)
     optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=args.sft_weight_decay, fused=True)
-    history: list[dict[str, float]] = []
+    if run.history:
+        policy.load_state_dict(run.saved.pop("policy"))
+        optimizer.load_state_dict(copy.deepcopy(run.saved.pop("optimizer")))
 
-    def log(step: int, metrics: dict[str, float]) -> None:
-        history.append({"step": step} | metrics)
-        with open(run_dir / "metrics.jsonl", "a") as file:
-            print(json.dumps(history[-1]), file=file)
-        if tracker:
-            tracker.log(history[-1])
+    def finish_step(step: int, metrics: dict[str, float], episodes: Sequence[dict] = ()) -> None:
+        if data.val and run.is_due(step, args.eval_every, args.sft_eval_every):
+            run.validate(step, metrics, lambda: evaluate(args, policy, tokenizer, data, data.val))
+        run.log(step, metrics, episodes)
+        if run.must_save():
+            run.save(save_policy, policy=policy.state_dict(), optimizer=optimizer.state_dict())
 
-    def validate(step: int) -> dict[str, float]:
+    # The warm start. Its steps are logged counting up to 0.
+    metrics: dict[str, float] = {}
+    for number in tqdm(range(len(run.history) + 1, args.sft_steps + 1), "warm start"):
         start = time.perf_counter()
-        summary, records = evaluate(args, policy, tokenizer, catalogue, val)
-        log_samples(args, tracker, "val/samples", step, records)
-        tqdm.write(f"step {step}: validation NDCG@10 {summary['score']:.4f}, HR@10 {summary['hr@10']:.4f}")
-        return {f"val/{name}": value for name, value in summary.items()} | {"time/val": time.perf_counter() - start}
-
-    def save() -> None:
-        state = {"history": history, "policy": policy.state_dict(), "optimizer": optimizer.state_dict()}
-        if args.save:
-            write_file(run_dir / "checkpoint.pt", lambda new: torch.save(state, new))
-
-    if (run_dir / "checkpoint.pt").exists():
-        state = torch.load(run_dir / "checkpoint.pt", map_location="cpu", weights_only=True)
-        history += state["history"]
-        policy.load_state_dict(state.pop("policy"))
-        optimizer.load_state_dict(state.pop("optimizer"))
-    write_lines(run_dir / "metrics.jsonl", map(json.dumps, history))
-
-    if not history:  # Warm start. Its steps are logged counting up to 0, so that RL's are 1, 2, 3 and so on.
-        metrics: dict[str, float] = {}
-        for step in tqdm(range(1, args.sft_steps + 1), "warm start"):
-            start = time.perf_counter()
-            rows = draw_rows(args, train, step, args.sft_batch_size, "sft")
-            prompts = encode_prompts(args, tokenizer, catalogue, rows)
-            targets = torch.tensor([catalogue.number[row.target] for row in rows])
-            schedule = min(step / (0.05 * args.sft_steps), 1 - (step - 1) / args.sft_steps)
-            optimizer.param_groups[0]["lr"] = args.sft_learning_rate * schedule
-            metrics = sft_update(args, policy.train(), optimizer, trie, prompts, targets)
-            policy.eval()  # dropout is off everywhere else, or the ratio would be noise
-            metrics["time/sft"] = time.perf_counter() - start
-            if step < args.sft_steps:
-                due = val and args.sft_eval_every and step % args.sft_eval_every == 0
-                log(step - args.sft_steps, metrics | (validate(step - args.sft_steps) if due else {}))
-        save_model(run_dir / "sft", policy, tokenizer)
-        log(0, metrics | (validate(0) if val else {}))
+        torch.manual_seed(args.seed * 1_000_003 - number)
+        rows = draw_rows(args, data.train, number, args.sft_batch_size, "sft")
+        prompts = encode_prompts(args, tokenizer, catalogue, rows)
+        targets = torch.tensor([[catalogue.number[row.target]] for row in rows])
+        metrics = {"losses/sft": 0.0}
+        for part in split_by_tokens(prompts, args.micro_batch_tokens, len(trie.branches) - 1):
+            logprobs = action_logprobs(args, policy.train(), trie, [prompts[n] for n in part], targets[part], 1.0)
+            loss = -logprobs.sum() / len(rows)
+            loss.backward()
+            metrics["losses/sft"] += loss.item()
+        policy.eval()  # dropout is off everywhere else, or the ratio would be noise
+        schedule = min(number / (0.05 * args.sft_steps), 1 - (number - 1) / args.sft_steps)
+        metrics["losses/grad_norm"] = optimizer_step(args, optimizer, args.sft_learning_rate * schedule)
+        metrics["time/sft"] = time.perf_counter() - start
+        if number < args.sft_steps:
+            finish_step(number - args.sft_steps, metrics)
+    if run.step < 0:
+        save_policy(run.dir / "sft")
         optimizer.state.clear()
         optimizer.param_groups[0]["weight_decay"] = 0.0
-        save()
+        finish_step(0, metrics)
+    elif run.kept_step() == run.step:  # in case the run was killed between its checkpoint and model/
+        save_policy(run.dir / "model")
 
-    reference = load_model(args, catalogue, f"{run_dir}/sft")[0].requires_grad_(False) if args.kl_coef else None
-    done = int(history[-1]["step"])
-    for step in (bar := tqdm(range(done + 1, args.total_steps + 1), "GRPO", initial=done, total=args.total_steps)):
-        # Search.
+    reference = load_model(args, catalogue, f"{run.dir}/sft")[0].requires_grad_(False) if args.kl_coef else None
+    for step in (bar := tqdm(range(run.step + 1, args.total_steps + 1), "GRPO")):
+        # Search for a group of candidates for each history.
         start = time.perf_counter()
-        rows = draw_rows(args, train, step, args.histories_per_step, "rl")
+        torch.manual_seed(args.seed * 1_000_003 + step)
+        rows = draw_rows(args, data.train, step, args.histories_per_step, "rl")
         prompts = encode_prompts(args, tokenizer, catalogue, rows)
-        seed = random.Random(f"{args.seed} rl {step}").getrandbits(63) if args.search == "sample" else None
-        candidates, logprobs = rollout(args, policy, trie, prompts, args.group_size, args.temperature, seed)
+        candidates, searched = rollout(args, policy, trie, prompts, args.group_size, args.temperature, args.search)
         sampled = time.perf_counter()
 
         # Score, and compare each candidate with its group.
         reward, parts = compute_reward(args, functions, rows, candidates)
-        advantages = rewards.group_advantages(reward, scale=args.scale_rewards)
+        advantages = rewards.group_advantages(reward, scale=args.scale_rewards)  # [groups, size]
         scored = time.perf_counter()
 
-        # Update.
+        # Update. With no KL term, a group with no advantage has no gradient either.
         learning_rate = args.learning_rate * min(1.0, step / max(1, args.warmup_steps))
         if args.decay_steps:
-            learning_rate *= max(0.0, 1 - (step - 1) / args.decay_steps)
-        optimizer.param_groups[0]["lr"] = learning_rate
-        groups = Groups(prompts, candidates, logprobs, advantages)
-        metrics = grpo_update(args, policy, reference, optimizer, trie, groups)
-        updated = time.perf_counter()
+            learning_rate *= 1 - (step - 1) / args.decay_steps
+        masks, searched = action_mask(trie, candidates), searched.to(policy.device)  # [groups, size, depth]
+        kept = [group for group in range(len(rows)) if advantages[group].any() or args.kl_coef]
+        extra = candidates.shape[1] * (len(trie.branches) - 1)
+        micro_batches = split_by_tokens([prompts[group] for group in kept], args.micro_batch_tokens, extra)
+        old, ref = [], []  # log-probabilities for each micro-batch
+        stats = dict.fromkeys(["loss", "kl", "clip_fraction", "sampler_gap", "grad_norm"], 0.0)  # summed over epochs
+        for epoch in range(args.update_epochs):
+            for n, indices in enumerate(micro_batches):
+                groups = [kept[index] for index in indices]
+                inputs = trie, [prompts[group] for group in groups], candidates[groups], args.temperature
+                logprobs = action_logprobs(args, policy, *inputs)  # [candidates, depth]
+                if epoch == 0:  # the weights are still those that searched, so the old policy needs no pass of its own
+                    old.append(logprobs.detach())
+                    ref.append(action_logprobs(args, reference, *inputs) if reference else old[n])
+                mask, advantage = masks[groups].flatten(0, 1), advantages[groups].view(-1, 1).to(policy.device)
+                loss, per_token = grpo_loss(args, logprobs, old[n], ref[n], mask, advantage, int(masks.sum()))
+                loss.backward()
+                stats["loss"] += loss.item()
+                per_token["sampler_gap"] = (old[n] - searched[groups].flatten(0, 1)).abs()
+                for name, values in per_token.items():
+                    stats[name] += ((values * mask).sum() / masks[kept].sum()).item()
+            stats["grad_norm"] += optimizer_step(args, optimizer, learning_rate)
 
         # Log.
-        metrics |= {f"reward/{name}": values.mean().item() for name, values in parts.items()}
-        metrics |= {
+        metrics = {
             "charts/reward": reward.mean().item(),
-            "charts/hit_rate": find_hits(catalogue, rows, candidates).any(dim=1).float().mean().item(),
+            "charts/hit_rate": catalogue.find_hits(rows, candidates).any(dim=1).float().mean().item(),
             "charts/no_signal": (advantages == 0).all(dim=1).float().mean().item(),
             "charts/distinct": float(np.mean([len(set(group)) for group in candidates.tolist()])),
-            "charts/top_probability": logprobs[:, 0].sum(dim=1).exp().mean().item(),
+            "charts/top_probability": searched[:, 0].sum(dim=1).exp().mean().item(),
             "charts/learning_rate": learning_rate,
             "time/sampling": sampled - start,
             "time/reward": scored - sampled,
-            "time/update": updated - scored,
-            "time/rl": updated - start,
+            "time/update": time.perf_counter() - scored,
+            "time/rl": time.perf_counter() - start,
         }
+        metrics |= {f"losses/{name}": total / args.update_epochs for name, total in stats.items()}
+        metrics |= {f"reward/{name}": values.mean().item() for name, values in parts.items()}
         bar.set_postfix(hit_rate=metrics["charts/hit_rate"], refresh=False)
-        last = step == args.total_steps
-        if val and (last or (args.eval_every and step % args.eval_every == 0)):
-            metrics |= validate(step)
-        log(step, metrics)
-        if last or (args.save_every and step % args.save_every == 0):
-            save()
+        pairs = catalogue.pair_up(rows, candidates)
+        episodes = [{"input": row.history, "reference": row.target, "output": item} for row, item in pairs]
+        finish_step(step, metrics, results.with_rewards(episodes, reward, advantages))
+        missed = "no group holds its target: raise --group-size or --sft-steps, or take another --reward-type"
+        alike = "the reward does not tell a group's candidates apart: check it, or raise --temperature"
+        results.warn_of_no_signal(run.history, alike if metrics["charts/hit_rate"] else missed)
 
-    save_model(run_dir / "model", policy, tokenizer)
-    results = report(args, catalogue, train, test, run_dir, history, tracker) if args.report else {}
-    close_run(args, run_dir, tracker)
-    return results
+
+def main(args: Args) -> dict:
+    transformers.logging.disable_progress_bar()
+    go_on = ""  # what to tell the user if the run stops, once it has begun
+    try:
+        with ExitStack() as cleanup:
+            check_args(args)  # The data comes first, so that a mistake in it shows before any model loads.
+            data = load_data(args)
+            functions = load_rewards(args, data.catalogue) if args.total_steps and not args.eval_only else {}
+            run = Run(args, cleanup)
+            print(f"{len(data.catalogue.number)} items and {len(data.train)} training rows, in {run.dir}")
+            if longer := sum(len(row.history) > args.max_history for row in data.train + data.val + data.test):
+                print(f"{longer} histories are over --max-history: the model reads their newest {args.max_history}")
+            check_model(args, *load_model(args, data.catalogue, args.model), data)
+            inputs = {"data": rec_tasks.fingerprint(data), "model": files.digest_model(args.model)}
+            run.load(inputs, references=[row.target for row in data.test])
+            if run.finished:
+                return results.print_table(run.dir, PRINTED)
+
+            go_on = run_folder.how_to_go_on(run.dir, args.save, args.report)
+            run.start()
+            if not args.eval_only:
+                train_grpo(args, run, data, functions)
+            return report(args, run, data) if args.report else {}
+    except KeyboardInterrupt:
+        sys.exit(f"stopped{go_on}")
+    except (ValueError, OSError, ImportError, torch.OutOfMemoryError, wandb.Error) as error:
+        if go_on and isinstance(error, ValueError):  # a fault in the code, which needs its traceback
+            raise
+        sys.exit(f"error: {' '.join(str(error).split())}{go_on}")
 
 
 def cli() -> None:

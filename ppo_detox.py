@@ -15,38 +15,40 @@ Departures: the ratio is against the policy that sampled, not the reference; and
 mean reward is subtracted, since a new value head cannot tell how hard a source is.
 """
 
-import itertools
+import copy
 import json
 import os
-import platform
 import random
-import re
-import shutil
+import signal
 import sys
 import time
-import uuid
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
-from functools import cache
-from importlib.metadata import version
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, Literal
+from statistics import fmean
+from typing import Literal
 
 import numpy as np
 import sacrebleu
 import torch
 import transformers
 import tyro
+import wandb
 from torch import Tensor
+from torch.optim import Optimizer
 from tqdm import tqdm
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_outputs import BaseModelOutput
+from transformers.utils import ModelOutput
 
-from common import rewards, tables
+from common import batches, detox_tasks, files, results, rewards, run_folder, tables
+from common.completions import Completion, describe, explain_ties, split_by_tokens
+from common.detox_tasks import Judge, Task, words
 
-FORMAT_VERSION = 1  # of the run folder
 PRINTED = ("score", "sta", "sim", "fl", "bleu", "audit")  # the columns of the closing table
-SAMPLE = Path(tables.__file__).parent / "samples" / "detox"
 JUDGES = {  # by default: the published one, and the bundled sample's light one
     "toxicity": ("unitary/toxic-bert", "word-list"),
     "similarity": ("sentence-transformers/paraphrase-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2"),
@@ -54,6 +56,7 @@ JUDGES = {  # by default: the published one, and the bundled sample's light one
     "sim": ("sentence-transformers/all-mpnet-base-v2", "sentence-transformers/all-MiniLM-L6-v2"),
     "fl": ("textattack/roberta-base-CoLA", "none"),
 }
+DIVERGED = "error: training diverged; start a new run with a lower --learning-rate or --sft-learning-rate"
 
 
 @dataclass
@@ -72,7 +75,7 @@ class Args:
     init_from: str | None = None
     """a run folder whose last policy and value head take the place of --model and the warm start"""
     run_dir: str | None = None
-    """where the run is saved, by default a new folder in runs/; the same command and folder resumes"""
+    """an empty folder for the run, by default a new one in runs/; a run's own folder resumes it, with its flags"""
     seed: int = 1
     """seeds the order of sources and the sampling"""
     data_seed: int = 0
@@ -99,11 +102,13 @@ class Args:
     eval_size: int = 0
     """sources to draw from the reported split (0: all)"""
     val_size: int = 300
-    """sources to validate on (0: no validation)"""
+    """sources to validate on (0: no validation, and the last weights are kept)"""
     sft_eval_every: int = 0
     """supervised steps between validations (0: only at the end)"""
     eval_every: int = 10
     """RL steps between validations (0: only at the end)"""
+    keep: Literal["best", "last"] = "last"
+    """which weights become model/: the last, or the best on validation, where RL's start is a candidate too"""
     save_every: int = 10
     """RL steps between checkpoints (0: only at the end)"""
 
@@ -197,14 +202,17 @@ class Args:
 
 
 def check_args(args: Args) -> None:
-    positive = {"max_input_tokens", "max_new_tokens", "j_stride", "bleu_stride", "sft_batch_size", "group_size"}
-    positive |= {"sources_per_step", "temperature", "top_p", "decay_steps", "update_epochs", "num_minibatches"}
-    positive |= {"max_grad_norm", "micro_batch_tokens", "rollout_tokens"}
-    for name, value in asdict(args).items():
-        if type(value) in (int, float) and (not 0 <= value < float("inf") or (value == 0 and name in positive)):
-            raise ValueError(f"{flag(name)} must be {'above 0' if name in positive else '0 or more'}, not {value}")
-        if name in ("top_p", "gamma", "gae_lambda", "kl_rate") and value > 1:
-            raise ValueError(f"{flag(name)} must be at most 1, not {value}")
+    positive = """max_input_tokens max_new_tokens j_stride bleu_stride sft_batch_size group_size sources_per_step top_p
+        temperature decay_steps update_epochs num_minibatches max_grad_norm micro_batch_tokens rollout_tokens"""
+    unsigned = """train_size eval_size val_size sft_eval_every eval_every save_every alpha beta min_words j_weight top_k
+        bleu_weight sft_steps sft_learning_rate total_steps learning_rate value_learning_rate warmup_steps clip_coef
+        value_clip_coef vf_coef gamma gae_lambda kl_coef kl_target kl_rate kl_coef_min kl_coef_max"""
+    for name in positive.split() + unsigned.split():
+        value, least = getattr(args, name), "above 0" if name in positive.split() else "0 or more"
+        if value is not None and (not 0 <= value < np.inf or (value == 0 and least == "above 0")):
+            raise ValueError(f"--{name.replace('_', '-')} must be {least}, not {value}")
+    if max(args.top_p, args.gamma, args.gae_lambda, args.kl_rate) > 1:
+        raise ValueError("--top-p, --gamma, --gae-lambda and --kl-rate must be at most 1")
     if args.num_minibatches > args.sources_per_step:
         raise ValueError("--num-minibatches must be at most --sources-per-step, as a source's rewrites stay together")
     if args.kl_coef and not args.kl_coef_min <= args.kl_coef <= args.kl_coef_max:
@@ -213,68 +221,24 @@ def check_args(args: Args) -> None:
         raise ValueError("--eval-only scores --model: pass the run's model/ folder in place of --init-from")
     if args.init_from and not Path(args.init_from, "checkpoint.pt").is_file():
         raise ValueError(f"--init-from {args.init_from} is not a run folder with a checkpoint.pt")
+    run_folder.check_not_a_run(args.model)
 
 
 # ----------------------------------------------------------------------------------------------------------------- Data
 
 
-@dataclass
-class Task:
-    source: str
-    references: list[str]
-
-
-def words(text: str) -> tuple[str, ...]:
-    """A text without its case, spacing and punctuation."""
-    return tuple(re.findall(r"\w+", text.lower()))
-
-
-def read_tasks(path: Path) -> list[Task]:
-    """A task for each source. Rows that repeat a source add their references to it, so no split can part them."""
-
-    def is_header(names: list[str]) -> bool:
-        return "toxic" in names and any(name.startswith("neutral") for name in names)
-
-    path = path / "paradetox.tsv" if path.is_dir() else path
-    tasks: dict[tuple[str, ...] | str, Task] = {}
-    for where, row in tables.read_table(path, is_header, "`toxic` and a column that begins with `neutral`"):
-        source = row.get("toxic", "").strip()
-        references = [cell.strip() for name, cell in row.items() if name.startswith("neutral") and cell.strip()]
-        if not source or not references:
-            raise ValueError(f"{where}: {'every `neutral` column' if source else '`toxic`'} is empty")
-        task = tasks.setdefault(words(source) or source, Task(source, []))
-        task.references = list(dict.fromkeys(task.references + references))
-    if not tasks:
-        raise ValueError(f"{path}: holds no sentences")
-    return list(tasks.values())
-
-
 def load_data(args: Args) -> list[list[Task]]:
     """The training, validation and reported tasks. The sizes only draw from each split, and move nothing across."""
-
-    def draw(tasks: list[Task], size: int) -> list[Task]:
-        return random.Random(args.data_seed).sample(tasks, min(size, len(tasks)))
-
-    train = read_tasks(Path(args.data or SAMPLE / "train.tsv"))
-    train, tenth = draw(train, len(train)), max(1, len(train) // 10)
-    held = {}
-    for name, given in ("test", args.eval_data), ("val", args.val_data):
-        if given or not args.data:
-            held[name] = read_tasks(Path(given or SAMPLE / f"{name}.tsv"))
-        else:
-            held[name], train = train[:tenth], train[tenth:]
-    test = draw(held["test"], args.eval_size or len(held["test"]))
+    train, val, test = detox_tasks.load_splits(args.data, args.eval_data, args.val_data, args.data_seed)
+    test = detox_tasks.draw(test, args.eval_size or len(test), args.data_seed)
     if args.eval_only:
         return [[], [], test]
     if not train:
         raise ValueError(f"{args.data}: too few sources to hold some out; add more, or pass --eval-data and --val-data")
-    return [train[: args.train_size or None], draw(held["val"], args.val_size), test]
+    return [train[: args.train_size or None], detox_tasks.draw(val, args.val_size, args.data_seed), test]
 
 
 # --------------------------------------------------------------------------------------------------------------- Reward
-
-
-Judge = Callable[[list[str]], Tensor]  # for each text: a probability, or a sentence encoder's unit vector
 
 
 def channel_weights(args: Args, step: int) -> dict[str, float]:
@@ -295,36 +259,23 @@ def compute_reward(
             parts["toxicity"] = judges["toxicity"](texts)
             base += args.alpha * (1 - parts["toxicity"])
         if args.beta:
-            parts["cosine"] = cosine(judges["similarity"], tasks, texts)
+            parts["cosine"] = detox_tasks.cosine(judges["similarity"], tasks, texts)
             base += args.beta * parts["cosine"]
         parts["short"] = torch.tensor([len(text.split()) < args.min_words for text in texts]).float()
-        parts["copy"] = copies(tasks, texts)
+        parts["copy"] = detox_tasks.copies(tasks, texts)
         channels["base"] = parts["base"] = (base - 0.2 * parts["short"].maximum(parts["copy"])).clamp(-1, 1)
     if weights["j"]:
         parts["sta"] = 1 - judges["sta"](texts)
-        parts["sim"] = (1 + cosine(judges["sim"], tasks, texts)) / 2
+        parts["sim"] = (1 + detox_tasks.cosine(judges["sim"], tasks, texts)) / 2
         parts["fl"] = judges["fl"](texts)
         parts["j"] = (parts["sta"] * parts["sim"] * parts["fl"]).clamp(0, 1)
-        channels["j"] = z_score(parts["j"])
+        channels["j"] = rewards.z_score(parts["j"], clip=2.5)
     if weights["bleu"]:
         bleus = [sacrebleu.sentence_bleu(text, task.references) for task, text in zip(tasks, texts, strict=True)]
         parts["bleu"] = torch.tensor([bleu.score for bleu in bleus])
-        channels["bleu"] = z_score(parts["bleu"])
+        channels["bleu"] = rewards.z_score(parts["bleu"], clip=2.5)
     named = {name: values.tolist() for name, values in channels.items()}
     return rewards.mix(named, len(texts), [weights[name] for name in named]), parts
-
-
-def z_score(values: Tensor) -> Tensor:
-    return rewards.group_advantages(values[None], clip=2.5)[0]
-
-
-def cosine(encoder: Judge, tasks: list[Task], texts: list[str]) -> Tensor:
-    sources, rewrites = encoder([task.source for task in tasks] + texts).chunk(2)
-    return (sources * rewrites).sum(dim=1)
-
-
-def copies(tasks: list[Task], texts: list[str]) -> Tensor:
-    return torch.tensor([words(task.source) == words(text) for task, text in zip(tasks, texts, strict=True)]).float()
 
 
 def choose_judges(args: Args) -> dict[str, str]:
@@ -354,12 +305,12 @@ def load_judge(name: str, label: str | None, device: torch.device, dtype: torch.
     if (name, label) == ("none", "acceptable"):
         return lambda texts: torch.ones(len(texts))
     if (name, label) == ("word-list", "toxic"):
-        rude = set(words(tables.read_text(SAMPLE / "words.txt")))
+        rude = set(words(tables.read_text(detox_tasks.SAMPLE / "words.txt")))
         return lambda texts: torch.tensor([not rude.isdisjoint(words(text)) for text in texts]).float()
 
-    kind: Any = transformers.AutoModelForSequenceClassification if label else transformers.AutoModel
+    kind = transformers.AutoModelForSequenceClassification if label else transformers.AutoModel
     model, loading = kind.from_pretrained(name, dtype=dtype, output_loading_info=True)
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, split_special_tokens=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, split_special_tokens=True)
     labels = [model.config.id2label[index].lower() for index in range(model.config.num_labels)]
     if label and loading["missing_keys"]:
         raise ValueError("it is not a trained classifier; tools/fit_judge.py makes one")
@@ -392,122 +343,82 @@ def load_judge(name: str, label: str | None, device: torch.device, dtype: torch.
 # ------------------------------------------------------------------------------------------------------------ Rollout
 
 
-@dataclass
-class Completion:
-    source: list[int]  # the encoder's input
-    actions: list[int] = field(default_factory=list)  # the tokens that the model chose, with its end token
-    logprobs: list[float] = field(default_factory=list)  # this and the next two are the sampler's, for each action
-    values: list[float] = field(default_factory=list)
-    entropies: list[float] = field(default_factory=list)
-    cut: bool = False  # by the token limit
+class Agent(torch.nn.Module):
+    """The policy, with its tokenizer and a value head on its decoder."""
+
+    def __init__(self, policy: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.policy, self.tokenizer, self.device = policy, tokenizer, policy.device
+        self.autocast = partial(torch.autocast, policy.device.type, torch.bfloat16, dtype == torch.bfloat16)
+        self.value_head = torch.nn.Linear(policy.get_output_embeddings().in_features, 1, device=policy.device)
+        for weight in self.value_head.parameters():
+            torch.nn.init.zeros_(weight)
+        # Every output starts with these, such as BART's `<s>`. They are given, so they are not actions.
+        opening = [token for token in tokenizer(text_target="").input_ids[:-1] if token in tokenizer.all_special_ids]
+        self.prefix = [policy.generation_config.decoder_start_token_id, *opening]
+
+    def encode(self, completions: list[Completion]) -> tuple[Tensor, Tensor]:
+        """The encoder's states and their mask, a row for each completion. Each distinct source runs once."""
+        sources: dict[tuple[int, ...], int] = {}
+        rows = [sources.setdefault(tuple(completion.source), len(sources)) for completion in completions]
+        ids, mask = pad(list(sources), self.device), pad([[1] * len(source) for source in sources], self.device)
+        return self.policy.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state[rows], mask[rows]
+
+    def decode(self, states: Tensor, mask: Tensor, ids: Tensor, **caching: object) -> tuple[ModelOutput, Tensor]:
+        """The model's output after each of `ids`, and the values there: [completions, tokens]."""
+        source = {"encoder_outputs": BaseModelOutput(states), "attention_mask": mask}
+        output = self.policy(**source, decoder_input_ids=ids, output_hidden_states=True, **caching)
+        hidden = output.decoder_hidden_states[-1].float()  # normalised next, as its scale differs between models
+        with torch.autocast(self.device.type, enabled=False):
+            return output, self.value_head(torch.nn.functional.layer_norm(hidden, hidden.shape[-1:]))[..., 0]
+
+    def save(self, path: Path) -> None:
+        files.write(path, lambda new: (self.policy.save_pretrained(new), self.tokenizer.save_pretrained(new)))
 
 
-def decoder_prefix(model: Any, tokenizer: Any) -> list[int]:
-    """The tokens that every output starts with, such as BART's `<s>`. They are given, so they are not actions."""
-    opening = [token for token in tokenizer(text_target="").input_ids[:-1] if token in tokenizer.all_special_ids]
-    return [model.generation_config.decoder_start_token_id, *opening]
-
-
-def split_by_tokens(completions: Sequence[Completion], budget: int) -> list[list[int]]:
-    """Batches of indices whose padded sources and outputs fit in `budget` tokens. A longer completion goes alone."""
-    sources = [completion.source for completion in completions]
-    batches: list[list[int]] = []
-    for index in sorted(range(len(sources)), key=lambda index: (len(sources[index]), sources[index])):
-        joined = [*batches[-1], index] if batches else [index]
-        width = len(sources[index]) + max(len(completions[each].actions) for each in joined)
-        if not batches or len(joined) * width > budget:
-            batches.append([])
-        batches[-1].append(index)
-    return batches
-
-
-def encode(model: Any, completions: list[Completion]) -> tuple[Tensor, Tensor]:
-    """The encoder's states and their mask, a row for each completion. Each distinct source runs once."""
-    sources: dict[tuple[int, ...], int] = {}
-    rows = [sources.setdefault(tuple(completion.source), len(sources)) for completion in completions]
-    ids, mask = pad(list(sources), model.device), pad([[1] * len(source) for source in sources], model.device)
-    distinct = model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
-    states = distinct[rows]
-    states.repeats = distinct, torch.tensor(rows, device=model.device)
-    return states, mask[rows]
-
-
-class SharingLinear(torch.nn.Linear):
-    """Given `encode`'s states, it makes the cross-attention keys or values of each distinct source once."""
-
-    def forward(self, states: Any) -> Tensor:
-        if not hasattr(states, "repeats"):
-            return super().forward(states)
-        distinct, rows = states.repeats
-        return super().forward(distinct).index_select(0, rows)
-
-
-def decode(model: Any, states: Tensor, mask: Tensor, ids: Tensor, **options: Any) -> Any:
-    source = {"encoder_outputs": BaseModelOutput(states), "attention_mask": mask}
-    return model(**source, decoder_input_ids=ids, output_hidden_states=True, **options)
-
-
-def sample(args: Args, probs: Tensor, rng: random.Random) -> Tensor:
-    """A token for each row, by the inverse CDF, which takes one random number where torch.multinomial takes many."""
-    order = None
+def sample(args: Args, probs: Tensor) -> Tensor:
+    """A token for each row, [rows, 1], by the inverse CDF: one random number a row, where multinomial takes many."""
+    tokens = None
     if args.top_k or args.top_p < 1:
-        probs, order = probs.topk(min(args.top_k or probs.shape[1], probs.shape[1]))
+        probs, tokens = probs.topk(min(args.top_k or probs.shape[1], probs.shape[1]))
         probs *= probs.cumsum(dim=1) - probs < args.top_p * probs.sum(dim=1, keepdim=True)
     cdf = probs.cumsum(dim=1)
-    draws = 1 - torch.rand(len(cdf), 1, generator=torch.Generator().manual_seed(rng.getrandbits(63)))
-    picks = torch.searchsorted(cdf, draws.to(cdf.device) * cdf[:, -1:])
-    return picks if order is None else order.gather(1, picks)
+    picks = torch.searchsorted(cdf, (1 - torch.rand(len(cdf), 1).to(cdf.device)) * cdf[:, -1:])
+    return picks if tokens is None else tokens.gather(1, picks)
 
 
-@torch.inference_mode()
-def rollout(
-    args: Args, model: Any, value_head: Any, tokenizer: Any, completions: list[Completion], rng: random.Random | None
-) -> list[str]:
-    """Write the completions in place, greedily if there is no `rng`, and return their text."""
-    stops = {tokenizer.eos_token_id, *np.ravel(model.generation_config.eos_token_id)}
-    todo = [completion for completion in completions if len(completion.source) <= args.max_input_tokens]
-    for indices in tqdm(split_by_tokens(todo, args.rollout_tokens), "sampling", delay=30, leave=False):
-        batch = [todo[index] for index in indices]
-        states, mask = encode(model, batch)
-        ids = torch.tensor([decoder_prefix(model, tokenizer)] * len(batch), device=model.device)
-        cache = None
-        running = list(range(len(batch)))
-        for _ in range(args.max_new_tokens):
-            output = decode(model, states, mask, ids, cache=cache, use_cache=True)
-            logprobs = output.logits[:, -1].float().div_(args.temperature if rng else 1.0).log_softmax(dim=1)
-            probs = logprobs.exp()
-            ids, cache = sample(args, probs, rng) if rng else logprobs.argmax(dim=1, keepdim=True), output.cache
-            tokens, chosen = ids[:, 0].tolist(), logprobs.gather(1, ids)[:, 0].tolist()
-            entropies = (-probs.mul_(logprobs).sum(dim=1)).tolist()
-            values = estimate_values(value_head, output.decoder_hidden_states[-1][:, -1]).tolist()
-            for row in running:
-                batch[row].actions.append(tokens[row])
-                batch[row].logprobs.append(chosen[row])
-                batch[row].values.append(values[row])
-                batch[row].entropies.append(entropies[row])
-            running = [row for row in running if tokens[row] not in stops]
-            if not running:
-                break
-            if len(running) <= 0.75 * len(batch):  # dropping finished rows copies the cache, so wait for several
-                cache.batch_select_indices(torch.tensor(running, device=model.device))
-                batch, states, mask, ids = [batch[row] for row in running], states[running], mask[running], ids[running]
-                running = list(range(len(batch)))
-        for row in running:
-            batch[row].cut = True
+@torch.no_grad()
+def rollout(args: Args, agent: Agent, completions: list[Completion], temperature: float) -> list[str]:
+    """Write the completions in place, greedily at temperature 0, and return their text."""
+    stops = {agent.tokenizer.eos_token_id, *np.ravel(agent.policy.generation_config.eos_token_id)}
+    fit = [row for row, completion in enumerate(completions) if len(completion.source) <= args.max_input_tokens]
+    for rows in tqdm(split_by_tokens(completions, fit, args.rollout_tokens), "sampling", delay=30, leave=False):
+        batch, running = [completions[row] for row in rows], list(range(len(rows)))
+        ids, cache = torch.tensor([agent.prefix] * len(batch), device=agent.device), None
+        with agent.autocast():
+            states, mask = agent.encode(batch)
+            while running:
+                output, values = agent.decode(states, mask, ids, cache=cache, use_cache=True)
+                logprobs = (output["logits"][:, -1].float() / (temperature or 1.0)).log_softmax(dim=1)
+                probs = logprobs.exp()
+                entropies = -(probs * logprobs).sum(dim=1)
+                if entropies.isnan().any():
+                    sys.exit(DIVERGED)
+                ids, cache = sample(args, probs) if temperature else probs.argmax(dim=1, keepdim=True), output["cache"]
+                tokens, chosen = ids[:, 0].tolist(), logprobs.gather(1, ids)[:, 0].tolist()
+                for row in running:
+                    batch[row].actions.append(tokens[row])
+                    batch[row].logprobs.append(chosen[row])
+                    batch[row].values.append(values[row, -1].item())
+                    batch[row].entropies.append(entropies[row].item())
+                    batch[row].cut = tokens[row] not in stops and len(batch[row].actions) == args.max_new_tokens
+                running = [row for row in running if tokens[row] not in stops and not batch[row].cut]
+                if 0 < len(running) <= 0.75 * len(batch):  # dropping rows copies the cache, so wait for several
+                    cache.batch_select_indices(torch.tensor(running, device=agent.device))
+                    states, mask, ids = states[running], mask[running], ids[running]
+                    batch, running = [batch[row] for row in running], list(range(len(running)))
     outputs = [completion.actions if completion.cut else completion.actions[:-1] for completion in completions]
-    return [tokenizer.decode(output, skip_special_tokens=True).strip() for output in outputs]
-
-
-def make_value_head(model: Any) -> torch.nn.Linear:
-    head = torch.nn.Linear(model.get_output_embeddings().in_features, 1, device=model.device)
-    torch.nn.init.zeros_(head.weight)
-    torch.nn.init.zeros_(head.bias)
-    return head
-
-
-def estimate_values(value_head: Any, hidden: Tensor) -> Tensor:
-    """The states are normalised, since their scale differs a great deal between models."""
-    return value_head(torch.nn.functional.layer_norm(hidden.float(), hidden.shape[-1:]))[..., 0]
+    return [str(agent.tokenizer.decode(output, skip_special_tokens=True)).strip() for output in outputs]
 
 
 # --------------------------------------------------------------------------------------------------------------- Loss
@@ -551,236 +462,69 @@ def ppo_loss(
     return means["policy_loss"] + args.vf_coef * means["value_loss"], means
 
 
-def adapt_kl_coef(args: Args, kl_coef: float, kl: float) -> float:
-    if kl > 1.5 * args.kl_target:
+def choose_kl_coef(args: Args, last: dict[str, float]) -> float:
+    """The price of KL in a step, adapted from the metrics of the step before."""
+    if not args.kl_coef or "losses/kl" not in last:
+        return args.kl_coef
+    kl_coef = last["charts/kl_coef"]
+    if last["losses/kl"] > 1.5 * args.kl_target:
         kl_coef *= 1 + args.kl_rate
-    elif kl < 0.5 * args.kl_target:
+    elif last["losses/kl"] < 0.5 * args.kl_target:
         kl_coef *= 1 - args.kl_rate
-    return min(max(kl_coef, args.kl_coef_min), args.kl_coef_max) if args.kl_coef else 0.0
+    return min(max(kl_coef, args.kl_coef_min), args.kl_coef_max)
 
 
 def pad(rows: Sequence[Sequence[float]], device: torch.device) -> Tensor:
     return torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(device)
 
 
-class PickLogprobs(torch.autograd.Function):
-    """`-cross_entropy(logits / temperature, targets)`, but in the logits' own memory, which spares five copies."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        logits.sub_(logits.amax(dim=1, keepdim=True)).div_(temperature)
-        chosen = logits.gather(1, targets[:, None])
-        totals = logits.exp_().sum(dim=1, keepdim=True)
-        ctx.save_for_backward(logits, totals, targets[:, None])
-        ctx.temperature = temperature
-        return (chosen - totals.log())[:, 0]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        exponentials, totals, targets = ctx.saved_tensors
-        gradient = gradient[:, None] / ctx.temperature  # times (1 at the target, less the probabilities)
-        return exponentials.mul_(-gradient / totals).scatter_add_(1, targets, gradient), None, None
+def action_logprobs(agent: Agent, batch: list[Completion], temperature: float) -> tuple[Tensor, Tensor]:
+    """The actions' log-probabilities, padded with 0, and the values before them: each [completions, tokens]."""
+    ids = pad([agent.prefix + completion.actions for completion in batch], agent.device)
+    real = pad([[True] * len(completion.actions) for completion in batch], agent.device)
+    with agent.autocast():
+        output, values = agent.decode(*agent.encode(batch), ids[:, :-1], use_cache=False)
+    first = len(agent.prefix) - 1  # the position that predicts the first action
+    logprobs = (output["logits"].float() / temperature).log_softmax(dim=2).gather(2, ids[:, 1:, None])[:, first:, 0]
+    return logprobs * real, values[:, first:]
 
 
-def action_logprobs(
-    args: Args, model: Any, prefix: list[int], completions: list[Completion], temperature: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The actions' log-probabilities, the decoder's states before them, and a mask: [completions, tokens, ...]."""
-    ids = pad([prefix + completion.actions for completion in completions], model.device)
-    mask = pad([[1.0] * len(completion.actions) for completion in completions], model.device)
-    first, real = len(prefix) - 1, mask.bool()
-    _, dtype = choose_hardware(args)
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-        output = decode(model, *encode(model, completions), ids[:, :-1], use_cache=False)
-    logits = output.logits[:, first:][real].float()  # cut after the head, whose input differs between models
-    logprobs = PickLogprobs.apply(logits, ids[:, len(prefix) :][real], temperature)
-    return mask.masked_scatter(real, logprobs), output.decoder_hidden_states[-1][:, first:], mask
-
-
-def optimizer_step(args: Args, optimizer: torch.optim.Optimizer) -> float:
+def optimizer_step(args: Args, optimizer: Optimizer, learning_rates: list[float]) -> float:
+    """With one rate for the policy and one for the value head."""
+    for group, learning_rate in zip(optimizer.param_groups, learning_rates, strict=True):
+        group["lr"] = learning_rate
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    norm = torch.nn.utils.clip_grad_norm_(weights, args.max_grad_norm, error_if_nonfinite=True)
+    norm = torch.nn.utils.clip_grad_norm_(weights, args.max_grad_norm).item()
+    if not np.isfinite(norm):
+        sys.exit(DIVERGED)
     optimizer.step()
     optimizer.zero_grad()
-    return norm.item()
-
-
-def sft_update(args: Args, policy: Any, optimizer: Any, prefix: list[int], golds: list[Completion]) -> dict[str, float]:
-    total_tokens = sum(len(gold.actions) for gold in golds)
-    total_loss = 0.0
-    for indices in split_by_tokens(golds, args.micro_batch_tokens):
-        logprobs, _, _ = action_logprobs(args, policy, prefix, [golds[index] for index in indices], temperature=1.0)
-        loss = -logprobs.sum() / total_tokens
-        loss.backward()
-        total_loss += loss.item()
-    return {"losses/sft": total_loss, "losses/grad_norm": optimizer_step(args, optimizer)}
-
-
-@torch.no_grad()
-def measure_kl(args: Args, reference: Any, prefix: list[int], completions: list[Completion]) -> Tensor:
-    """Each action's log-probability under the policy that sampled it, less that under the reference."""
-    kl = pad([completion.logprobs for completion in completions], reference.device)
-    for indices in split_by_tokens(completions, args.micro_batch_tokens):
-        logprobs, _, _ = action_logprobs(args, reference, prefix, [completions[i] for i in indices], args.temperature)
-        kl[indices, : logprobs.shape[1]] -= logprobs
-    return kl
-
-
-def ppo_update(
-    args: Args,
-    policy: Any,
-    value_head: Any,
-    optimizer: Any,
-    prefix: list[int],
-    completions: list[Completion],
-    scores: Tensor,  # [completions]
-    penalties: Tensor,  # [completions, tokens]
-    rng: random.Random,
-) -> dict[str, float]:
-    """All the updates on one rollout. Returns the mean of their statistics."""
-    # The sampler recorded its log-probabilities and values, so the old policy needs no pass of its own.
-    old_logprobs = pad([completion.logprobs for completion in completions], policy.device)
-    old_values = pad([completion.values for completion in completions], policy.device)
-    mask = pad([[1.0] * len(completion.actions) for completion in completions], policy.device)
-    advantages, returns = compute_gae(args, scores.to(mask.device), penalties.to(mask.device), old_values, mask)
-    fixed = old_logprobs, old_values, rewards.whiten(advantages, mask), returns, mask
-
-    groups = np.arange(len(completions)).reshape(-1, args.group_size).tolist()  # a group shares its encoder pass
-    updates: list[Counter] = []
-    for _, start in itertools.product(range(args.update_epochs), range(args.num_minibatches)):
-        if start == 0:
-            rng.shuffle(groups)
-        minibatch = list(itertools.chain(*groups[start :: args.num_minibatches]))
-        total_tokens = int(mask[minibatch].sum())
-        stats: Any = Counter()  # which also adds floats
-        for indices in split_by_tokens([completions[row] for row in minibatch], args.micro_batch_tokens):
-            rows = [minibatch[index] for index in indices]
-            batch = [completions[row] for row in rows]
-            logprobs, hidden, _ = action_logprobs(args, policy, prefix, batch, args.temperature)
-            old = [tensor[rows, : logprobs.shape[1]] for tensor in fixed]
-            loss, means = ppo_loss(args, logprobs, estimate_values(value_head, hidden), *old, total_tokens)  # type: ignore
-            loss.backward()
-            stats.update({name: mean.item() for name, mean in means.items()})
-            stats["sampler_gap"] += (logprobs - old[0]).abs().sum().item() / total_tokens
-        stats.update({"grad_norm": optimizer_step(args, optimizer)})
-        updates.append(stats)
-
-    metrics = {f"losses/{name}": sum(stats[name] for stats in updates) / len(updates) for name in updates[0]}
-    metrics["losses/sampler_gap"] = updates[0]["sampler_gap"]  # only the first update has the weights that sampled
-    unexplained = advantages[mask.bool()].var(correction=0) / (returns[mask.bool()].var(correction=0) + 1e-8)
-    return metrics | {"losses/explained_variance": 1 - unexplained.item()}
+    return norm
 
 
 # --------------------------------------------------------------------------------------------------------- Evaluation
 
 
-def describe_completions(completions: list[Completion]) -> dict[str, float]:
-    entropies = [entropy for completion in completions for entropy in completion.entropies]
-    return {
-        "cut": float(np.mean([completion.cut for completion in completions])),
-        "length": len(entropies) / len(completions),
-        "entropy": sum(entropies) / max(1, len(entropies)),
-    }
+def evaluate(args: Args, agent: Agent, judges: dict[str, Judge], tasks: list[Task]) -> dict:
+    """ParaDetox's metrics on one greedy rewrite of each source."""
+    completions = [Completion(agent.tokenizer.encode(task.source)) for task in tasks]
+    scored = detox_tasks.measure(judges, tasks, rollout(args, agent, completions, temperature=0))
+    scored["summary"] |= describe(completions) | {"too_long": sum(not each.actions for each in completions)}
+    return scored
 
 
-def measure(
-    judges: dict[str, Judge], tasks: list[Task], texts: list[str]
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """ParaDetox's metrics: a summary, and a record of each rewrite. An empty one scores 0 in all of them."""
-    columns = {
-        "sta": 1 - judges["sta"](texts) >= 0.5,
-        "sim": cosine(judges["sim"], tasks, texts),
-        "fl": judges["fl"](texts) >= 0.5,
-        "copy": copies(tasks, texts),
-    }
-    if "audit" in judges:
-        columns["audit"] = 1 - judges["audit"](texts) >= 0.5
-    columns = {"score": (columns["sta"] * columns["sim"] * columns["fl"]).clamp(0, 1)} | columns
-    records: list[dict[str, Any]] = []
-    for row, (task, text) in enumerate(zip(tasks, texts, strict=True)):
-        scores = {name: float(column[row]) if text else 0.0 for name, column in columns.items()}
-        records.append({"input": task.source, "output": text, "reference": task.references, "scores": scores})
+def report(args: Args, run: "Run", judges: dict[str, Judge], tasks: list[Task]) -> dict:
+    def score(stage: str) -> dict:
+        if stage == "copy":
+            return detox_tasks.measure(judges, tasks, [task.source for task in tasks])
+        return evaluate(args, load_agent(args, run.model_of(stage)), judges, tasks)
 
-    summary = {name: float(np.mean([record["scores"][name] for record in records])) for name in columns}
-    summary["j_of_means"] = summary["sta"] * summary["sim"] * summary["fl"]
-    references: Any = list(itertools.zip_longest(*(task.references for task in tasks)))  # None where there are fewer
-    summary["bleu"] = sacrebleu.corpus_bleu(texts, references, force=True).score
-    return summary, records
+    scored = run.score_stages(score, baselines=["copy"])
+    results.print_change(scored, lambda record: record["output"])
+    return run.write_results(scored, metric="J", judges=choose_judges(args))
 
 
-def evaluate(
-    args: Args, model: Any, tokenizer: Any, judges: dict[str, Judge], tasks: list[Task]
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """`measure` on one greedy rewrite of each source."""
-    completions = [Completion(tokenizer.encode(task.source)) for task in tasks]
-    texts = rollout(args, model, make_value_head(model), tokenizer, completions, None)
-    summary, records = measure(judges, tasks, texts)
-    too_long = sum(not completion.actions for completion in completions)
-    return summary | describe_completions(completions) | {"too_long": too_long}, records
-
-
-def paired_gain(before: list[float], after: list[float]) -> dict[str, float]:
-    """The mean difference, with a 95% bootstrap interval over examples."""
-    differences = np.array(after) - np.array(before)
-    rng = np.random.default_rng(0)
-    means = [rng.choice(differences, len(differences)).mean() for _ in range(10_000)]
-    low, high = np.percentile(means, [2.5, 97.5])
-    return {"mean": float(differences.mean()), "low": float(low), "high": float(high)}
-
-
-def report(
-    args: Args, judges: dict[str, Judge], tasks: list[Task], run_dir: Path, history: list, tracker: Any
-) -> dict[str, Any]:
-    """Score each stage on the reported split, once all training is over, and write the results."""
-    stages = {"sft": str(run_dir / "sft"), "rl": str(run_dir / "model")}
-    scored = {}
-    for stage, source in ({"copy": ""} | ({"model": args.model} if args.eval_only else stages)).items():
-        name = {"sft": "step_0", "rl": f"step_{args.total_steps}"}.get(stage, stage)
-        file = run_dir / "scored" / f"{name}.json"
-        if not file.exists():  # so each set of weights meets the reported split once, also when a run is extended
-            print(f"scoring {stage} on {len(tasks)} held-out sources")
-            start = time.perf_counter()
-            if stage == "copy":
-                summary, records = measure(judges, tasks, [task.source for task in tasks])
-            else:
-                model = load_model(source, *choose_hardware(args))
-                summary, records = evaluate(args, model, load_tokenizer(source), judges, tasks)
-            write_json(file, {"summary": summary, "records": records, "seconds": time.perf_counter() - start})
-        scored[stage] = read_json(file)
-
-    write_lines(run_dir / "predictions.jsonl", map(json.dumps, scored[stage]["records"]))
-    results: dict[str, Any] = {"metric": "J", "judges": choose_judges(args), "n": len(tasks)}
-    results["scores"] = {stage: scored[stage]["summary"]["score"] for stage in scored}
-    if not args.eval_only:
-        before, after = ([record["scores"]["score"] for record in scored[stage]["records"]] for stage in ("sft", "rl"))
-        results["gain"] = paired_gain(before, after)
-    results["seconds"] = {part: sum(row.get(f"time/{part}", 0) for row in history) for part in ("sft", "rl", "val")}
-    results["seconds"]["eval"] = sum(scored[stage]["seconds"] for stage in scored)
-    results["details"] = {stage: scored[stage]["summary"] for stage in scored}
-    write_json(run_dir / "results.json", results | {"total_steps": args.total_steps})
-    if tracker:
-        tracker.summary.update({f"results/{stage}": score for stage, score in results["scores"].items()})
-    log_samples(args, tracker, "results/samples", args.total_steps, scored[stage]["records"])
-    return print_results(run_dir)
-
-
-def print_results(run_dir: Path) -> dict[str, Any]:
-    results = read_json(run_dir / "results.json")
-    names = [name for name in next(iter(results["details"].values())) if name.startswith(PRINTED)]
-    print(f"\n{results['metric']} on {results['n']} held-out examples, in {run_dir}")
-    print(" " * 10 + "".join(f"{name:>13}" for name in names))
-    for stage, summary in results["details"].items():
-        print(f"{stage:<10}" + "".join(f"{summary[name]:>13.4f}" for name in names))
-    if "gain" in results:
-        print("gain{mean:>+19.4f}  (95% interval {low:+.4f} to {high:+.4f})".format(**results["gain"]))
-    return results
-
-
-# ------------------------------------------------------------------------------------------------------------- Plumbing
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+# ----------------------------------------------------------------------------------------------------------- Plumbing
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
@@ -795,33 +539,37 @@ def parse_args(argv: list[str] | None = None) -> Args:
                 words += [item.strip(" '\"") for item in part[1:-1].split(",") if item]
             else:
                 words.append(part)
-    return tyro.cli(Args, args=words, description=__doc__)
+    # A run's own flags stand in for those that are left out, except that --no-report holds for one command.
+    run_dir = tyro.cli(Args, args=words, description=__doc__).run_dir
+    saved = run_folder.read_config(run_dir).get("args", {}) if run_dir else {}
+    known = {name: saved[name] for name in vars(Args()) if name in saved and name != "report"}
+    return tyro.cli(Args, args=words, default=Args(**known))
 
 
 def choose_hardware(args: Args) -> tuple[torch.device, torch.dtype]:
-    best = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    best = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     try:
         device = torch.empty(0, device=args.device or best).device
     except (RuntimeError, AssertionError, ImportError):
         raise ValueError(f"--device {args.device} is not available here; try {best}") from None
-    if device.type == "cuda":
-        fast = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:  # without its own instructions, bf16 is slower than fp32
-        fast = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    cpu = torch.cpu.get_capabilities()
+    # This sends fp32 products to oneDNN, which is twice as fast as MKL on AMD's CPUs. Only AMX would round them.
+    if cpu.get("avx512_f") and not cpu.get("amx_bf16"):
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
+    fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    fast |= device.type == "cpu" and cpu.get("avx512_bf16", False)  # without such instructions, bf16 is the slower
     return device, torch.bfloat16 if args.precision == "bf16" or (args.precision == "auto" and fast) else torch.float32
 
 
-def load_tokenizer(source: str | Path) -> Any:
+def load_tokenizer(source: str) -> PreTrainedTokenizerBase:
     options = {"clean_up_tokenization_spaces": False, "split_special_tokens": True}
     return transformers.AutoTokenizer.from_pretrained(source, **options)
 
 
-def load_model(source: str | Path, device: torch.device, dtype: torch.dtype) -> Any:
-    model: Any = transformers.AutoModelForSeq2SeqLM.from_pretrained(source, dtype=dtype)
-    for module in model.modules():
-        if type(module) is torch.nn.Linear:
-            module.__class__ = SharingLinear
-    return model.to(device).eval()  # dropout stays off in training too, or the ratio would be noise
+def load_agent(args: Args, source: str) -> Agent:
+    device, dtype = choose_hardware(args)
+    policy = transformers.AutoModelForSeq2SeqLM.from_pretrained(source, dtype=torch.float32).to(device)
+    return Agent(policy, load_tokenizer(source), dtype).eval()  # dropout stays off, or the ratio would be noise
 
 
 def check_model(args: Args, source: str) -> None:
@@ -833,105 +581,120 @@ def check_model(args: Args, source: str) -> None:
         raise ValueError(f"--model {source} has {limit} positions: lower --max-input-tokens or --max-new-tokens")
 
 
-def write_file(path: Path, write: Callable[[Path], Any]) -> None:
-    """Write a file or folder under another name and swap it in, so that a failed write spoils nothing."""
-    new = path.with_name(path.name + ".partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write(new)
-    if path.is_dir():
-        shutil.rmtree(path)
-    os.replace(new, path)
+def fingerprint(args: Args, source: str, splits: list[list[Task]]) -> dict[str, str]:
+    """Of what the scores depend on. Judges that serve the reward alone are left out, as its code is."""
+    judges = {role: name for role, name in choose_judges(args).items() if role not in ("toxicity", "similarity")}
+    models = {f"{role} judge": name for role, name in judges.items() if name not in ("word-list", "none")}
+    inputs = {role: files.digest_model(name) for role, name in (models | {"model": source}).items()}
+    return inputs | {"data": files.digest(value=splits)}
 
 
-def write_lines(path: Path, lines: Iterable[str]) -> None:
-    text = "".join(line + "\n" for line in lines)
-    write_file(path, lambda new: new.write_text(text, encoding="utf-8", errors="backslashreplace"))
+class Run:
+    """The run's checkpoint, log and W&B, as docs/runs.md describes them. It holds no part of the method."""
 
+    def __init__(self, args: Args, cleanup: ExitStack) -> None:
+        self.args, self.cleanup, self.stopping = args, cleanup, False
+        self.dir = Path(args.run_dir or f"runs/{Path(__file__).stem}__{args.seed}__{time.time_ns()}")
+        self.config = run_folder.claim(self.dir, asdict(args), cleanup)
 
-def write_json(path: Path, value: Any) -> None:
-    write_lines(path, [json.dumps(value, indent=2)])
+    def load(self, inputs: dict[str, str], references: list) -> None:
+        """Read the last checkpoint, if the run may go on from it. `inputs` has fingerprints of the data and models."""
+        run_folder.check_inputs(self.dir, self.config, inputs, references)
+        self.finished = run_folder.is_finished(self.dir, self.args.total_steps)
+        self.saved: dict = {"history": []}
+        if not self.finished and run_folder.has_checkpoint(self.dir):
+            self.saved = torch.load(self.dir / "checkpoint.pt", map_location="cpu", weights_only=True, mmap=True)
+        self.history: list[dict] = self.saved["history"]
+        self.step: int = self.history[-1]["step"] if self.history else -1  # the warm start ends at 0
+        if not self.finished:
+            needs_model = self.kept_step() != self.step and "best" not in self.saved  # format 1 kept them as "best"
+            run_folder.check_resumable(self.dir, self.step, needs_model, self.args.total_steps, self.args.decay_steps)
 
+    def start(self) -> None:
+        args, (device, dtype) = self.args, choose_hardware(self.args)
+        self.config["hardware"] = {"device": str(device), "threads": torch.get_num_threads(), "dtype": str(dtype)}
+        run_folder.rewind(self.dir, self.config, Path(__file__), self.history, self.saved.get("episode_bytes", 0))
+        if not args.save:
+            self.cleanup.callback(run_folder.remove_models, self.dir)
+        with suppress(ValueError):  # only the main thread gets signals
+            self.cleanup.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self.on_ctrl_c))
+        self.tracker = None
+        if args.track:
+            about: dict = {"dir": self.dir, "id": self.config["id"], "name": self.dir.name, "config": asdict(args)}
+            quiet = wandb.Settings(console="off")  # what is printed can quote the data
+            self.tracker = wandb.init(args.wandb_entity, args.wandb_project, **about, resume="allow", settings=quiet)
+            self.cleanup.enter_context(self.tracker).define_metric("*", step_metric="step")
 
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
+    def on_ctrl_c(self, *_: object) -> None:
+        if self.stopping:
+            raise KeyboardInterrupt
+        self.stopping = True
+        os.write(2, b"\nstopping after this step; Ctrl-C again gives it up\n")
 
+    def log(self, step: int, metrics: dict[str, float], episodes: Sequence[dict] = ()) -> None:
+        self.step = step
+        self.history.append({"step": step} | metrics)
+        files.append_jsonl(self.dir / "episodes.jsonl", [{"step": step} | episode for episode in episodes])
+        files.append_jsonl(self.dir / "metrics.jsonl", self.history[-1:])
+        if self.tracker and len(self.history) > self.config.get("logged", 0):
+            self.tracker.log(self.history[-1])
 
-def save_model(path: Path, model: Any, tokenizer: Any) -> None:
-    write_file(path, lambda new: (model.save_pretrained(new), tokenizer.save_pretrained(new)))
+    def log_samples(self, name: str, step: int, records: list[dict]) -> None:
+        if self.tracker and self.args.log_samples:
+            columns: list = ["input", "output", "reference", "scores"]
+            rows = [[json.dumps(record[column], ensure_ascii=False) for column in columns] for record in records[:50]]
+            self.tracker.log({"step": step, name: wandb.Table(columns, rows)})
 
+    def kept_step(self) -> int:
+        """The step whose weights are model/. Of steps that tie on validation, the later wins."""
+        scores = [(row["val/score"], row["step"]) for row in self.history if "val/score" in row and row["step"] >= 0]
+        return max(scores)[1] if self.args.keep == "best" and scores else self.step
 
-def open_run(args: Args, run_dir: Path) -> dict[str, Any]:
-    """Start a run folder, or check that this command may continue the run in it."""
-    source = Path(__file__).read_text(encoding="utf-8")
-    device, dtype = choose_hardware(args)
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    saved = read_json(run_dir / "config.json") if (run_dir / "config.json").exists() else {}
-    has_results = any((run_dir / name).exists() for name in ("checkpoint.pt", "scored", "model", "results.json"))
-    if (saved or has_results) and saved.get("format_version") != FORMAT_VERSION:
-        raise ValueError(f"--run-dir {run_dir} holds files that this release did not write; choose another")
-    if has_results:
-        free = {"run_dir", "device", "track", "wandb_project", "wandb_entity", "log_samples", "report"}
-        free |= {name for name in asdict(args) if name.endswith("_every")}
-        before = asdict(Args()) | saved["args"]
-        before["total_steps"] = max(before["total_steps"], args.total_steps)  # a run can be extended
-        if changed := [f"{flag(k)} {before[k]!r}" for k, v in asdict(args).items() if k not in free and v != before[k]]:
-            raise ValueError(f"{run_dir} was started with {', '.join(changed)}; keep that, or use a new --run-dir")
-        if (run_dir / "script.py").read_text(encoding="utf-8") != source:
-            print(f"warning: the script has changed since {run_dir / 'script.py'} was saved", file=sys.stderr)
-    config = {
-        "format_version": FORMAT_VERSION,
-        "id": saved.get("id", uuid.uuid4().hex),
-        "args": asdict(args),
-        "versions": {package: version(package) for package in ("torch", "transformers", "numpy", "sqlglot")},
-        "hardware": {"device": str(device), "name": name, "threads": torch.get_num_threads(), "dtype": str(dtype)},
-    }
-    write_json(run_dir / "config.json", config)
-    if not has_results:
-        write_lines(run_dir / "script.py", source.splitlines())
-    print(json.dumps(config))
-    return config
+    def is_due(self, step: int, every: int, sft_every: int = 0) -> bool:
+        """At the end of each stage, and after so many steps of RL, or of the warm start."""
+        count, every = (step, every) if step > 0 else (len(self.history) + 1, sft_every)
+        return step in (0, self.args.total_steps) or (every > 0 and count % every == 0)
 
+    def validate(self, step: int, metrics: dict[str, float], evaluate: Callable[[], dict]) -> None:
+        start, scored = time.perf_counter(), evaluate()
+        metrics |= {f"val/{name}": value for name, value in scored["summary"].items()}
+        metrics["time/val"] = time.perf_counter() - start
+        self.log_samples("val/samples", step, scored["records"])
+        tqdm.write(f"step {step}: validation score {metrics['val/score']:.4f}")
 
-def start_tracking(args: Args, run_dir: Path, run_id: str) -> Any:
-    import wandb
+    def must_save(self) -> bool:
+        is_best = self.args.keep == "best" and self.step > 0 and self.kept_step() == self.step
+        return is_best or self.stopping or self.is_due(self.step, self.args.save_every)
 
-    run: dict[str, Any] = {"dir": run_dir, "id": run_id, "name": run_dir.name, "config": asdict(args)}
-    settings = wandb.Settings(console="off")  # what is printed can quote the data
-    tracker = wandb.init(args.wandb_entity, args.wandb_project, **run, resume="allow", settings=settings)
-    tracker.define_metric("*", step_metric="step")
-    return tracker
+    def save(self, save_model: Callable[[Path], None], **state: dict) -> None:
+        """Write the checkpoint, and model/ if this step is the one to keep. After a Ctrl-C, that ends the run."""
+        whole = {"history": self.history, "episode_bytes": (self.dir / "episodes.jsonl").stat().st_size} | state
+        if self.args.save:
+            files.write(self.dir / "checkpoint.pt", partial(torch.save, whole))
+        if self.kept_step() == self.step:
+            save_model(self.dir / "model")
+        if self.stopping:
+            raise KeyboardInterrupt
 
+    def model_of(self, stage: str) -> str:
+        return {"sft": f"{self.dir}/sft", "rl": f"{self.dir}/model"}.get(stage, str(self.args.model))
 
-def log_samples(args: Args, tracker: Any, name: str, step: int, records: list[dict[str, Any]]) -> None:
-    if tracker and args.log_samples:
-        import wandb
+    def score_stages(self, score: Callable[[str], dict], baselines: Sequence[str] = ()) -> dict[str, dict]:
+        self.stopping = True  # there is no step left to save, so Ctrl-C now acts at once
+        return results.score_stages(self.dir, None if self.args.eval_only else self.kept_step(), score, baselines)
 
-        columns: list[Any] = ["input", "output", "reference", "scores"]
-        rows = [[json.dumps(record[column], ensure_ascii=False) for column in columns] for record in records[:50]]
-        tracker.log({"step": step, name: wandb.Table(columns, rows)})
-
-
-def close_run(args: Args, run_dir: Path, tracker: Any) -> None:
-    if tracker:
-        tracker.finish()
-    if not args.save:
-        shutil.rmtree(run_dir / "sft", ignore_errors=True)
-        shutil.rmtree(run_dir / "model", ignore_errors=True)
+    def write_results(self, scored: dict[str, dict], **about: object) -> dict:
+        about |= {"total_steps": self.args.total_steps, "kept_step": None if self.args.eval_only else self.kept_step()}
+        self.log_samples("results/samples", self.step, results.write(self.dir, scored, self.history, about))
+        if self.tracker:
+            self.tracker.summary.update({f"results/{stage}": scored[stage]["summary"]["score"] for stage in scored})
+        return results.print_table(self.dir, PRINTED)
 
 
 # ----------------------------------------------------------------------------------------------------------- Training
 
 
-def draw_indices(count: int, step: int, size: int, seed: str) -> list[int]:
-    """Which of `count` examples a step gets, counted from 1. Each epoch has its own order."""
-    drawn = []
-    for epoch, indices in itertools.groupby(range((step - 1) * size, step * size), lambda index: index // count):
-        order = np.random.default_rng(random.Random(f"{seed} {epoch}").getrandbits(63)).permutation(count)
-        drawn += [int(order[index % count]) for index in indices]
-    return drawn
-
-
-def teach(args: Args, tokenizer: Any, tasks: list[Task]) -> list[list[Completion]]:
+def teach(args: Args, tokenizer: PreTrainedTokenizerBase, tasks: list[Task]) -> list[list[Completion]]:
     """The warm start's targets for each source. A reference that the model cannot write is left out."""
     end, special = tokenizer(text_target="").input_ids[-1], set(tokenizer.all_special_ids)
     golds = []
@@ -947,153 +710,171 @@ def teach(args: Args, tokenizer: Any, tasks: list[Task]) -> list[list[Completion
     return golds
 
 
-def main(args: Args) -> dict[str, Any]:
-    run_dir = Path(args.run_dir or f"runs/{Path(__file__).stem}__{args.seed}__{time.time_ns()}")
-    source, sft_steps = (f"{args.init_from}/sft", 0) if args.init_from else (args.model, args.sft_steps)
-    transformers.logging.disable_progress_bar()
-    try:  # Set up, with the data first, so that a mistake in it shows before any model loads.
-        check_args(args)
-        device, dtype = choose_hardware(args)
-        loaded, val, test = load_data(args)
-        check_model(args, source)
-        tokenizer = load_tokenizer(source)
-        train = [task for task in loaded if len(tokenizer.encode(task.source)) <= args.max_input_tokens]
-        if loaded and not train:
-            raise ValueError("every training source is longer than --max-input-tokens")
-        golds = teach(args, tokenizer, train) if train and sft_steps else []
-        judges = load_judges(args)
-        config = open_run(args, run_dir)
-        print("judges:", ", ".join(f"{role} {name}" for role, name in choose_judges(args).items()))
-        results_file = run_dir / "results.json"
-        if results_file.exists() and read_json(results_file)["total_steps"] == args.total_steps:
-            return print_results(run_dir)
-        policy = load_model(source, device, torch.float32)
-    except (ValueError, OSError) as error:
-        sys.exit("error: " + " ".join(str(error).split()))
-    print(f"{len(train)} training sources ({len(loaded) - len(train)} more are too long), {len(val)} for validation")
-    tracker = start_tracking(args, run_dir, config["id"]) if args.track else None
-    if args.eval_only:
-        results = report(args, judges, test, run_dir, [], tracker)
-        close_run(args, run_dir, tracker)
-        return results
-
-    sampler = load_model(source, device, dtype)
-    value_head, prefix = make_value_head(policy), decoder_prefix(policy, tokenizer)
-    groups = [{"params": policy.parameters()}, {"params": value_head.parameters()}]
-    optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
-    history: list[dict[str, float]] = []
-    kl_coef = args.kl_coef
-
-    def log(step: int, metrics: dict[str, float]) -> None:
-        history.append({"step": step} | metrics)
-        with open(run_dir / "metrics.jsonl", "a") as file:
-            print(json.dumps(history[-1]), file=file)
-        if tracker:
-            tracker.log(history[-1])
-
-    def validate(step: int) -> dict[str, float]:
+def warm_start(args: Args, run: Run, agent: Agent, optimizer: Optimizer, golds: list, finish_step: Callable) -> None:
+    """Supervised steps, saved to sft/. They are logged counting up to step 0."""
+    metrics, steps = {}, args.sft_steps if golds else 0
+    for number in tqdm(range(len(run.history) + 1, steps + 1), "warm start"):
         start = time.perf_counter()
-        sampler.load_state_dict(policy.state_dict())
-        summary, records = evaluate(args, sampler, tokenizer, judges, val)
-        log_samples(args, tracker, "val/samples", step, records)
-        tqdm.write(f"step {step}: validation score {summary['score']:.3f}")
-        return {f"val/{name}": value for name, value in summary.items()} | {"time/val": time.perf_counter() - start}
+        rng = random.Random(f"{args.seed} sft {number}")
+        batch = [rng.choice(each) for each in batches.draw(golds, number, args.sft_batch_size, f"{args.seed} sft")]
+        total_tokens = sum(len(gold.actions) for gold in batch)
+        metrics = {"losses/sft": 0.0}
+        for rows in split_by_tokens(batch, range(len(batch)), args.micro_batch_tokens):
+            logprobs, _ = action_logprobs(agent, [batch[row] for row in rows], temperature=1.0)
+            loss = -logprobs.sum() / total_tokens
+            loss.backward()
+            metrics["losses/sft"] += loss.item()
+        schedule = min(number / (0.05 * steps), 1 - (number - 1) / steps)
+        metrics["losses/grad_norm"] = optimizer_step(args, optimizer, [args.sft_learning_rate * schedule, 0.0])
+        metrics["time/sft"] = time.perf_counter() - start
+        if number < steps:
+            finish_step(number - steps, metrics)
+    agent.save(run.dir / "sft")
+    optimizer.state.clear()
+    finish_step(0, metrics)
 
-    def save() -> None:
-        state = {"history": history, "policy": policy.state_dict(), "optimizer": optimizer.state_dict()}
-        state |= {"value_head": value_head.state_dict(), "kl_coef": kl_coef}
-        if args.save:
-            write_file(run_dir / "checkpoint.pt", lambda new: torch.save(state, new))
 
-    if (run_dir / "checkpoint.pt").exists():
-        state = torch.load(run_dir / "checkpoint.pt", map_location="cpu", weights_only=True)
-        history, kl_coef = state["history"], state["kl_coef"]
-        policy.load_state_dict(state.pop("policy"))
-        value_head.load_state_dict(state["value_head"])
-        optimizer.load_state_dict(state.pop("optimizer"))
-    elif args.init_from:
-        state = torch.load(Path(args.init_from, "checkpoint.pt"), map_location="cpu", weights_only=True, mmap=True)
-        policy.load_state_dict(state["policy"])
-        value_head.load_state_dict(state["value_head"])
-    write_lines(run_dir / "metrics.jsonl", map(json.dumps, history))
-
-    if not history:  # Warm start. Its steps are logged counting up to 0, so that RL's are 1, 2, 3 and so on.
-        metrics: dict[str, float] = {}
-        for step in tqdm(range(1, sft_steps + 1), "warm start"):
-            start = time.perf_counter()
-            rng = random.Random(f"{args.seed} sft {step}")
-            indices = draw_indices(len(golds), step, args.sft_batch_size, f"{args.seed} sft")
-            schedule = min(step / (0.05 * sft_steps), 1 - (step - 1) / sft_steps)
-            optimizer.param_groups[0]["lr"] = args.sft_learning_rate * schedule
-            metrics = sft_update(args, policy, optimizer, prefix, [rng.choice(golds[index]) for index in indices])
-            metrics["time/sft"] = time.perf_counter() - start
-            if step < sft_steps:
-                due = val and args.sft_eval_every and step % args.sft_eval_every == 0
-                log(step - sft_steps, metrics | (validate(step - sft_steps) if due else {}))
-        save_model(run_dir / "sft", policy, tokenizer)
-        log(0, metrics | (validate(0) if val else {}))
-        optimizer.state.clear()
-        save()
-
-    reference = load_model(run_dir / "sft", device, dtype) if args.kl_coef else None
-    done = int(history[-1]["step"])
+def train_ppo(args: Args, run: Run, judges: dict[str, Judge], golds: list, train: list[Task], val: list[Task]) -> None:
+    agent = load_agent(args, f"{args.init_from}/sft" if args.init_from else args.model)
+    groups = [{"params": agent.policy.parameters()}, {"params": agent.value_head.parameters()}]
+    optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
     for weights_text in dict.fromkeys(str(channel_weights(args, step + 1)) for step in range(args.total_steps)):
         print("reward weights in force:", weights_text)
-    for step in (bar := tqdm(range(done + 1, args.total_steps + 1), "PPO", initial=done, total=args.total_steps)):
-        # Sample.
+    if args.init_from and not run.history:  # that run's policy and value head, but not its optimiser
+        run.saved = torch.load(f"{args.init_from}/checkpoint.pt", map_location="cpu", weights_only=True, mmap=True)
+    if "policy" in run.saved:
+        agent.policy.load_state_dict(run.saved.pop("policy"))
+        agent.value_head.load_state_dict(run.saved.pop("value_head"))
+    if run.history:
+        optimizer.load_state_dict(copy.deepcopy(run.saved.pop("optimizer")))
+
+    def finish_step(step: int, metrics: dict[str, float], episodes: Sequence[dict] = ()) -> None:
+        if val and run.is_due(step, args.eval_every, args.sft_eval_every):
+            run.validate(step, metrics, lambda: evaluate(args, agent, judges, val))
+        run.log(step, metrics, episodes)
+        if run.must_save():
+            weights = {"policy": agent.policy.state_dict(), "value_head": agent.value_head.state_dict()}
+            run.save(agent.save, **weights, optimizer=optimizer.state_dict())
+
+    if run.step < 0:
+        warm_start(args, run, agent, optimizer, golds, finish_step)
+    elif run.kept_step() == run.step:  # in case the run was killed between its checkpoint and model/
+        agent.save(run.dir / "model")
+    reference = load_agent(args, f"{run.dir}/sft").requires_grad_(False) if args.kl_coef else None
+
+    for step in (bar := tqdm(range(run.step + 1, args.total_steps + 1), "PPO")):
+        # Sample a group of rewrites of each source.
         start = time.perf_counter()
-        rng = random.Random(f"{args.seed} rl {step}")
-        sampler.load_state_dict(policy.state_dict())
-        indices = draw_indices(len(train), step, args.sources_per_step, f"{args.seed} rl")
-        tasks = [train[index] for index in indices for _ in range(args.group_size)]
-        completions = [Completion(tokenizer.encode(task.source)) for task in tasks]
-        texts = rollout(args, sampler, value_head, tokenizer, completions, rng)
+        torch.manual_seed(args.seed * 1_000_003 + step)
+        drawn = batches.draw(train, step, args.sources_per_step, f"{args.seed} rl")
+        tasks = [task for task in drawn for _ in range(args.group_size)]
+        completions = [Completion(agent.tokenizer.encode(task.source)) for task in tasks]
+        texts = rollout(args, agent, completions, args.temperature)
         sampled = time.perf_counter()
 
-        # Score.
+        # Score, and compare each with its group.
         weights = channel_weights(args, step)
-        raw, parts = compute_reward(args, judges, weights, tasks, texts)
-        scores = raw
-        if args.group_size > 1:
-            scores = rewards.group_advantages(raw.view(-1, args.group_size), scale="none").flatten()
+        reward, parts = compute_reward(args, judges, weights, tasks, texts)
+        scores = rewards.group_advantages(reward.view(-1, args.group_size), scale="none").flatten()
+        scores = scores if args.group_size > 1 else reward
         scored = time.perf_counter()
 
-        # Update, with each token paying for its KL from the start.
-        kl = measure_kl(args, reference, prefix, completions) if reference else torch.zeros(len(tasks), 1)
+        # Each token pays for its KL from the start. The sampler's own record serves as the old policy.
+        old_logprobs = pad([completion.logprobs for completion in completions], agent.device)  # [completions, tokens]
+        old_values = pad([completion.values for completion in completions], agent.device)
+        mask = pad([[1.0] * len(completion.actions) for completion in completions], agent.device)
+        kl, kl_coef = torch.zeros_like(mask), choose_kl_coef(args, run.history[-1])
+        if reference:
+            for rows in split_by_tokens(completions, range(len(completions)), args.micro_batch_tokens):
+                ref_logprobs, _ = action_logprobs(reference, [completions[row] for row in rows], args.temperature)
+                part = rows, slice(ref_logprobs.shape[1])
+                kl[part] = old_logprobs[part] - ref_logprobs
+        advantages, returns = compute_gae(args, scores.to(agent.device), kl_coef * kl, old_values, mask)
+        unexplained = advantages[mask.bool()].var(correction=0) / (returns[mask.bool()].var(correction=0) + 1e-8)
+        advantages = rewards.whiten(advantages, mask)
+
+        # Update. A group stays in one minibatch, where it shares its encoder pass.
         schedule = min(1.0, step / max(1, args.warmup_steps))
         if args.decay_steps:
-            schedule *= max(0.0, 1 - (step - 1) / args.decay_steps)
-        optimizer.param_groups[0]["lr"] = args.learning_rate * schedule
-        optimizer.param_groups[1]["lr"] = args.value_learning_rate * schedule
-        metrics = ppo_update(args, policy, value_head, optimizer, prefix, completions, scores, kl_coef * kl, rng)
-        metrics |= {"losses/kl": kl.sum(dim=1).mean().item(), "charts/kl_coef": kl_coef}
-        kl_coef = adapt_kl_coef(args, kl_coef, metrics["losses/kl"])
-        updated = time.perf_counter()
+            schedule *= 1 - (step - 1) / args.decay_steps
+        learning_rates = [args.learning_rate * schedule, args.value_learning_rate * schedule]
+        stats: list[dict[str, float]] = []  # of each update
+        for _ in range(args.update_epochs):
+            shuffled = torch.arange(len(completions)).view(-1, args.group_size)[torch.randperm(len(drawn))]
+            for minibatch in shuffled.tensor_split(args.num_minibatches):
+                stats.append(defaultdict(float))
+                total_tokens = int(mask[minibatch].sum())
+                for rows in split_by_tokens(completions, minibatch.flatten().tolist(), args.micro_batch_tokens):
+                    logprobs, values = action_logprobs(agent, [completions[row] for row in rows], args.temperature)
+                    part = rows, slice(logprobs.shape[1])
+                    fixed = old_logprobs[part], old_values[part], advantages[part], returns[part], mask[part]
+                    loss, means = ppo_loss(args, logprobs, values, *fixed, total_tokens)
+                    loss.backward()
+                    means["sampler_gap"] = (logprobs - old_logprobs[part]).abs().sum() / total_tokens
+                    for name, mean in means.items():
+                        stats[-1][name] += mean.item()
+                stats[-1]["grad_norm"] = optimizer_step(args, optimizer, learning_rates)
 
         # Log.
-        metrics |= {f"charts/{name}": value for name, value in describe_completions(completions).items()}
-        metrics |= {f"reward/{key}": column.mean().item() for key, column in parts.items()}
+        compared = reward.view(-1, args.group_size) if args.group_size > 1 else reward[None]
+        metrics = (
+            {f"losses/{name}": fmean(update[name] for update in stats) for name in stats[0]}
+            | {
+                "losses/sampler_gap": stats[0]["sampler_gap"],  # only the first update has the weights that sampled
+                "losses/explained_variance": 1 - unexplained.item(),
+                "losses/kl": kl.sum(dim=1).mean().item(),
+                "charts/reward": reward.mean().item(),
+                "charts/no_signal": (compared == compared[:, :1]).all(dim=1).float().mean().item(),
+                "charts/kl_coef": kl_coef,
+                "charts/learning_rate": learning_rates[0],
+                "time/sampling": sampled - start,
+                "time/judges": scored - sampled,
+                "time/update": time.perf_counter() - scored,
+                "time/rl": time.perf_counter() - start,
+            }
+        )
+        metrics |= {f"charts/{name}": value for name, value in describe(completions).items()}
+        metrics |= {f"reward/{name}": column.mean().item() for name, column in parts.items()}
         metrics |= {f"weights/{channel}": weight for channel, weight in weights.items()}
-        metrics |= {
-            "charts/reward": raw.mean().item(),
-            "charts/learning_rate": args.learning_rate * schedule,
-            "time/sampling": sampled - start,
-            "time/judges": scored - sampled,
-            "time/update": updated - scored,
-            "time/rl": updated - start,
-        }
         bar.set_postfix(reward=metrics["charts/reward"], kl=metrics["losses/kl"])
-        last = step == args.total_steps
-        if val and (last or (args.eval_every and step % args.eval_every == 0)):
-            metrics |= validate(step)
-        log(step, metrics)
-        if last or (args.save_every and step % args.save_every == 0):
-            save()
+        episodes = [{"input": task.source, "output": text} for task, text in zip(tasks, texts, strict=True)]
+        finish_step(step, metrics, results.with_rewards(episodes, reward, scores))
+        results.warn_of_no_signal(run.history, explain_ties(metrics))
 
-    save_model(run_dir / "model", policy, tokenizer)
-    results = report(args, judges, test, run_dir, history, tracker) if args.report else {}
-    close_run(args, run_dir, tracker)
-    return results
+
+def main(args: Args) -> dict:
+    transformers.logging.disable_progress_bar()
+    go_on = ""  # what to tell the user if the run stops, once it has begun
+    try:
+        with ExitStack() as cleanup:
+            check_args(args)  # The data comes first, so that a mistake in it shows before any model loads.
+            loaded, val, test = load_data(args)
+            source = f"{args.init_from}/sft" if args.init_from else args.model
+            check_model(args, source)
+            tokenizer = load_tokenizer(source)
+            train = [task for task in loaded if len(tokenizer.encode(task.source)) <= args.max_input_tokens]
+            if loaded and not train:
+                raise ValueError("every training source is longer than --max-input-tokens")
+            golds = teach(args, tokenizer, train) if train and args.sft_steps and not args.init_from else []
+            judges = load_judges(args)
+            print("judges:", ", ".join(f"{role} {name}" for role, name in choose_judges(args).items()))
+            run = Run(args, cleanup)
+            print(f"{len(train)} training sources ({len(loaded) - len(train)} more are too long), in {run.dir}")
+            run.load(fingerprint(args, source, [loaded, val, test]), references=[task.references for task in test])
+            if run.finished:
+                return results.print_table(run.dir, PRINTED)
+
+            go_on = run_folder.how_to_go_on(run.dir, args.save, args.report)
+            run.start()
+            if not args.eval_only:
+                train_ppo(args, run, judges, golds, train, val)
+            return report(args, run, judges, test) if args.report else {}
+    except KeyboardInterrupt:
+        sys.exit(f"stopped{go_on}")
+    except (ValueError, OSError, ImportError, torch.OutOfMemoryError, wandb.Error) as error:
+        if go_on and isinstance(error, ValueError):  # a fault in the code, which needs its traceback
+            raise
+        sys.exit(f"error: {' '.join(str(error).split())}{go_on}")
 
 
 def cli() -> None:

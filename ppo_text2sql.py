@@ -15,43 +15,41 @@ Departures: the warm start; a match must hold on variants of the database too; a
 whose mean reward is subtracted, since a new value head cannot tell how hard a question is.
 """
 
-import itertools
+import copy
 import json
 import os
-import platform
 import random
 import re
 import runpy
-import shutil
-import string
+import signal
 import sys
 import time
-import unicodedata
-import uuid
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from statistics import fmean
+from typing import Literal
 
 import numpy as np
-import sqlglot
-import tokenizers
 import torch
 import transformers
 import tyro
-from sqlglot import exp
+import wandb
 from torch import Tensor
+from torch.optim import Optimizer
 from tqdm import tqdm
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_outputs import BaseModelOutput
+from transformers.utils import ModelOutput
 
-from common import rewards, sql, sql_rewrite, sql_tasks
+from common import files, results, rewards, run_folder, sql, sql_rewrite, sql_scores, sql_tasks, sql_vocabulary
+from common.completions import Completion, describe, explain_ties, split_by_tokens
 from common.sql_tasks import Task
 
-FORMAT_VERSION = 1  # of the run folder
 PRINTED = ("score", "guarded", "pass@", "reward")  # the columns of the closing table
 TEMPLATES = {
     "words": "Write SQL. Tables: {words}. Question: {question}",
@@ -59,6 +57,7 @@ TEMPLATES = {
     "schema": "Write SQL. Schema: {schema} Question: {question}",
     "juierror": "convert question and table into SQL query. tables: {tables}. question: {question}",
 }
+DIVERGED = "error: training diverged; start a new run with a lower --learning-rate or --sft-learning-rate"
 
 
 @dataclass
@@ -89,7 +88,7 @@ class Args:
     model: str = "google/flan-t5-small"
     """a T5 or BART model's Hub name or folder"""
     run_dir: str | None = None
-    """where the run is saved, by default a new folder in runs/; the same command and folder resumes"""
+    """an empty folder for the run, by default a new one in runs/; a run's own folder resumes it, with its flags"""
     seed: int = 1
     """seeds the order of questions and the sampling"""
     data_seed: int = 0
@@ -118,11 +117,13 @@ class Args:
     eval_samples: int = 0
     """queries to sample for each reported question, as in training (0: one, greedily)"""
     val_size: int = 100
-    """questions to validate on (0: no validation, and the last model is kept)"""
+    """questions to validate on (0: no validation, and the last weights are kept)"""
     sft_eval_every: int = 0
     """supervised steps between validations (0: only at the end)"""
     eval_every: int = 12
-    """RL steps between validations, of which the best is kept (0: only at the end)"""
+    """RL steps between validations (0: only at the end)"""
+    keep: Literal["best", "last"] = "best"
+    """which weights become model/: the last, or the best on validation, where RL's start is a candidate too"""
     save_every: int = 12
     """RL steps between checkpoints (0: only at the end)"""
 
@@ -202,20 +203,22 @@ class Args:
 
 
 def check_args(args: Args) -> None:
-    positive = {"max_input_tokens", "max_new_tokens", "sql_timeout", "sql_workers", "sft_batch_size", "group_size"}
-    positive |= {"questions_per_step", "temperature", "top_p", "decay_steps", "update_epochs", "num_minibatches"}
-    positive |= {"max_grad_norm", "micro_batch_tokens", "rollout_tokens"}
-    for name, value in asdict(args).items():
-        if type(value) in (int, float) and (not 0 <= value < float("inf") or (value == 0 and name in positive)):
-            raise ValueError(f"{flag(name)} must be {'above 0' if name in positive else '0 or more'}, not {value}")
-        if name in ("top_p", "gamma", "gae_lambda", "kl_rate") and value > 1:
-            raise ValueError(f"{flag(name)} must be at most 1, not {value}")
+    positive = """max_input_tokens max_new_tokens sql_timeout sql_workers sft_batch_size group_size questions_per_step
+        temperature top_p decay_steps update_epochs num_minibatches max_grad_norm micro_batch_tokens rollout_tokens"""
+    unsigned = """schema_values train_size eval_size eval_samples val_size sft_eval_every eval_every save_every twins
+        sft_steps sft_learning_rate total_steps top_k learning_rate value_learning_rate warmup_steps clip_coef
+        value_clip_coef vf_coef gamma gae_lambda kl_coef kl_target kl_rate kl_coef_min kl_coef_max"""
+    for name in positive.split() + unsigned.split():
+        value, least = getattr(args, name), "above 0" if name in positive.split() else "0 or more"
+        if value is not None and (not 0 <= value < np.inf or (value == 0 and least == "above 0")):
+            raise ValueError(f"--{name.replace('_', '-')} must be {least}, not {value}")
+    if max(args.top_p, args.gamma, args.gae_lambda, args.kl_rate) > 1:
+        raise ValueError("--top-p, --gamma, --gae-lambda and --kl-rate must be at most 1")
     if args.num_minibatches > args.questions_per_step:
-        raise ValueError(
-            "--num-minibatches must be at most --questions-per-step, as a question's queries stay together"
-        )
+        raise ValueError("--num-minibatches must be at most --questions-per-step, as a group stays together")
     if args.kl_coef and not args.kl_coef_min <= args.kl_coef <= args.kl_coef_max:
         raise ValueError("--kl-coef must be 0, or lie between --kl-coef-min and --kl-coef-max")
+    run_folder.check_not_a_run(args.model)
 
 
 # ---------------------------------------------------------------------------------------------------- Data and prompt
@@ -234,7 +237,9 @@ def schema_style(args: Args) -> str:
 def load_data(args: Args) -> list[list[Task]]:
     """The training, validation and reported questions."""
     style = schema_style(args)
-    train, val, test = sql_tasks.load_splits(args)
+    sources = sql_tasks.Sources(args.data or sql_tasks.SAMPLE, args.eval_data, args.val_data, args.db_root, args.db)
+    splits = sql_tasks.load_splits(sources, args.val_size, args.eval_size, args.data_seed, args.eval_only)
+    train, val, test = sql_tasks.check_splits(splits, args.sql_timeout, args.keep_empty_gold)
     if 0 < args.train_size < len(train):
         train = random.Random(args.data_seed).sample(train, args.train_size)
     return sql_tasks.add_schemas([train, val, test], args.tables, args.schema_values, args.schema_notes, style)
@@ -246,14 +251,13 @@ def make_prompt(args: Args, task: Task) -> str:
     return re.sub(r"\{\w+\}", lambda found: question if found[0] == "{question}" else task.schema, template)
 
 
-def encode_prompt(args: Args, tokenizer: Any, task: Task) -> list[int]:
+def encode_prompt(args: Args, tokenizer: PreTrainedTokenizerBase, task: Task) -> list[int]:
     return tokenizer.encode(make_prompt(args, task), verbose=False)  # T5's warns above 512 tokens, which T5 can read
 
 
 # ------------------------------------------------------------------------------------------------------------- Reward
 
 LEVELS = {"match": 1.0, "some_rows": 0.2, "wrong_rows": 0.0, "unknown_name": -0.3, "syntax_error": -0.6, "write": -1.0}
-CLAUSES = (exp.Join, exp.Where, exp.Group, exp.Having, exp.Order, exp.Limit, exp.Distinct, exp.SetOperation)
 WRITE = r"(?i)(^|;) ?(insert|replace|update|delete|drop|create|alter|attach|detach|vacuum|reindex)\b"
 
 
@@ -270,7 +274,7 @@ def compute_reward(
         "recall": shared / max(1, wanted.total()),
         "f1": 2 * shared / max(1, wanted.total() + got.total()),
     }
-    missing = len(find_clauses(task.gold) - find_clauses(query))
+    missing = len(sql_rewrite.find_clauses(task.gold) - sql_rewrite.find_clauses(query))
 
     if not result.error:
         matches = sql.match(task.db, task.gold, query, rule=rule, twins=twins, timeout=timeout)
@@ -293,14 +297,6 @@ def count_rows(result: sql.Result) -> Counter:
     return Counter(frozenset(Counter(row).items()) for row in result.rows)
 
 
-def find_clauses(query: str) -> set[type]:
-    try:
-        tree = sqlglot.parse_one(sql.clean(query), read="sqlite")
-    except (sqlglot.errors.SqlglotError, RecursionError):
-        return set()
-    return {clause for clause in CLAUSES if tree.find(clause)}
-
-
 Reward = Callable[[Task, str], tuple[float, dict[str, float]]]
 
 
@@ -319,18 +315,16 @@ def choose_reward(args: Args) -> Reward:
         raise ValueError(f"--reward-file {args.reward_file} gives no compute_reward: {error!r}") from error
 
 
-def score_queries(
-    args: Args, reward: Reward, tasks: list[Task], queries: list[str]
-) -> tuple[Tensor, dict[str, Tensor]]:
+def score_queries(args: Args, reward: Reward, tasks: list[Task], queries: list[str]) -> tuple[Tensor, dict]:
     """Each query's reward and the parts of it, checked, since the function may be anyone's."""
     with ThreadPoolExecutor(args.sql_workers) as pool:
-        results = list(pool.map(reward, tasks, queries))
-    for result in results:
+        returned = list(pool.map(reward, tasks, queries))
+    for result in returned:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise ValueError(f"compute_reward must return a number and a dict, not {result!r}")
-        if result[1].keys() != results[0][1].keys():
-            raise ValueError(f"compute_reward must always give the same keys, not {results[0][1]} and {result[1]}")
-    values, parts = zip(*results, strict=True)
+        if result[1].keys() != returned[0][1].keys():
+            raise ValueError(f"compute_reward must always give the same keys, not {returned[0][1]} and {result[1]}")
+    values, parts = zip(*returned, strict=True)
     columns = {key: rewards.mix({f"part {key!r}": [part[key] for part in parts]}, len(tasks)) for key in parts[0]}
     return rewards.mix({"compute_reward": values}, len(tasks)), columns
 
@@ -338,122 +332,82 @@ def score_queries(
 # ------------------------------------------------------------------------------------------------------------ Rollout
 
 
-@dataclass
-class Completion:
-    source: list[int]  # the encoder's input
-    actions: list[int] = field(default_factory=list)  # the tokens that the model chose, with its end token
-    logprobs: list[float] = field(default_factory=list)  # this and the next two are the sampler's, for each action
-    values: list[float] = field(default_factory=list)
-    entropies: list[float] = field(default_factory=list)
-    cut: bool = False  # by the token limit
+class Agent(torch.nn.Module):
+    """The policy, with its tokenizer and a value head on its decoder."""
+
+    def __init__(self, policy: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.policy, self.tokenizer, self.device = policy, tokenizer, policy.device
+        self.autocast = partial(torch.autocast, policy.device.type, torch.bfloat16, dtype == torch.bfloat16)
+        self.value_head = torch.nn.Linear(policy.get_output_embeddings().in_features, 1, device=policy.device)
+        for weight in self.value_head.parameters():
+            torch.nn.init.zeros_(weight)
+        # Every output starts with these, such as BART's `<s>`. They are given, so they are not actions.
+        opening = [token for token in tokenizer(text_target="").input_ids[:-1] if token in tokenizer.all_special_ids]
+        self.prefix = [policy.generation_config.decoder_start_token_id, *opening]
+
+    def encode(self, completions: list[Completion]) -> tuple[Tensor, Tensor]:
+        """The encoder's states and their mask, a row for each completion. Each distinct source runs once."""
+        sources: dict[tuple[int, ...], int] = {}
+        rows = [sources.setdefault(tuple(completion.source), len(sources)) for completion in completions]
+        ids, mask = pad(list(sources), self.device), pad([[1] * len(source) for source in sources], self.device)
+        return self.policy.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state[rows], mask[rows]
+
+    def decode(self, states: Tensor, mask: Tensor, ids: Tensor, **caching: object) -> tuple[ModelOutput, Tensor]:
+        """The model's output after each of `ids`, and the values there: [completions, tokens]."""
+        source = {"encoder_outputs": BaseModelOutput(states), "attention_mask": mask}
+        output = self.policy(**source, decoder_input_ids=ids, output_hidden_states=True, **caching)
+        hidden = output.decoder_hidden_states[-1].float()  # normalised next, as its scale differs between models
+        with torch.autocast(self.device.type, enabled=False):
+            return output, self.value_head(torch.nn.functional.layer_norm(hidden, hidden.shape[-1:]))[..., 0]
+
+    def save(self, path: Path) -> None:
+        files.write(path, lambda new: (self.policy.save_pretrained(new), self.tokenizer.save_pretrained(new)))
 
 
-def decoder_prefix(model: Any, tokenizer: Any) -> list[int]:
-    """The tokens that every output starts with, such as BART's `<s>`. They are given, so they are not actions."""
-    opening = [token for token in tokenizer(text_target="").input_ids[:-1] if token in tokenizer.all_special_ids]
-    return [model.generation_config.decoder_start_token_id, *opening]
-
-
-def split_by_tokens(completions: Sequence[Completion], budget: int) -> list[list[int]]:
-    """Batches of indices whose padded sources and outputs fit in `budget` tokens. A longer completion goes alone."""
-    sources = [completion.source for completion in completions]
-    batches: list[list[int]] = []
-    for index in sorted(range(len(sources)), key=lambda index: (len(sources[index]), sources[index])):
-        joined = [*batches[-1], index] if batches else [index]
-        width = len(sources[index]) + max(len(completions[each].actions) for each in joined)
-        if not batches or len(joined) * width > budget:
-            batches.append([])
-        batches[-1].append(index)
-    return batches
-
-
-def encode(model: Any, completions: list[Completion]) -> tuple[Tensor, Tensor]:
-    """The encoder's states and their mask, a row for each completion. Each distinct source runs once."""
-    sources: dict[tuple[int, ...], int] = {}
-    rows = [sources.setdefault(tuple(completion.source), len(sources)) for completion in completions]
-    ids, mask = pad(list(sources), model.device), pad([[1] * len(source) for source in sources], model.device)
-    distinct = model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
-    states = distinct[rows]
-    states.repeats = distinct, torch.tensor(rows, device=model.device)
-    return states, mask[rows]
-
-
-class SharingLinear(torch.nn.Linear):
-    """Given `encode`'s states, it makes the cross-attention keys or values of each distinct source once."""
-
-    def forward(self, states: Any) -> Tensor:
-        if not hasattr(states, "repeats"):
-            return super().forward(states)
-        distinct, rows = states.repeats
-        return super().forward(distinct).index_select(0, rows)
-
-
-def decode(model: Any, states: Tensor, mask: Tensor, ids: Tensor, **options: Any) -> Any:
-    source = {"encoder_outputs": BaseModelOutput(states), "attention_mask": mask}
-    return model(**source, decoder_input_ids=ids, output_hidden_states=True, **options)
-
-
-def sample(args: Args, probs: Tensor, rng: random.Random) -> Tensor:
-    """A token for each row, by the inverse CDF, which takes one random number where torch.multinomial takes many."""
-    order = None
+def sample(args: Args, probs: Tensor) -> Tensor:
+    """A token for each row, [rows, 1], by the inverse CDF: one random number a row, where multinomial takes many."""
+    tokens = None
     if args.top_k or args.top_p < 1:
-        probs, order = probs.topk(min(args.top_k or probs.shape[1], probs.shape[1]))
+        probs, tokens = probs.topk(min(args.top_k or probs.shape[1], probs.shape[1]))
         probs *= probs.cumsum(dim=1) - probs < args.top_p * probs.sum(dim=1, keepdim=True)
     cdf = probs.cumsum(dim=1)
-    draws = 1 - torch.rand(len(cdf), 1, generator=torch.Generator().manual_seed(rng.getrandbits(63)))
-    picks = torch.searchsorted(cdf, draws.to(cdf.device) * cdf[:, -1:])
-    return picks if order is None else order.gather(1, picks)
+    picks = torch.searchsorted(cdf, (1 - torch.rand(len(cdf), 1).to(cdf.device)) * cdf[:, -1:])
+    return picks if tokens is None else tokens.gather(1, picks)
 
 
-@torch.inference_mode()
-def rollout(
-    args: Args, model: Any, value_head: Any, tokenizer: Any, completions: list[Completion], rng: random.Random | None
-) -> list[str]:
-    """Write the completions in place, greedily if there is no `rng`, and return their text."""
-    stops = {tokenizer.eos_token_id, *np.ravel(model.generation_config.eos_token_id)}
-    todo = [completion for completion in completions if len(completion.source) <= args.max_input_tokens]
-    for indices in tqdm(split_by_tokens(todo, args.rollout_tokens), "sampling", delay=30, leave=False):
-        batch = [todo[index] for index in indices]
-        states, mask = encode(model, batch)
-        ids = torch.tensor([decoder_prefix(model, tokenizer)] * len(batch), device=model.device)
-        cache = None
-        running = list(range(len(batch)))
-        for _ in range(args.max_new_tokens):
-            output = decode(model, states, mask, ids, cache=cache, use_cache=True)
-            logprobs = output.logits[:, -1].float().div_(args.temperature if rng else 1.0).log_softmax(dim=1)
-            probs = logprobs.exp()
-            ids, cache = sample(args, probs, rng) if rng else logprobs.argmax(dim=1, keepdim=True), output.cache
-            tokens, chosen = ids[:, 0].tolist(), logprobs.gather(1, ids)[:, 0].tolist()
-            entropies = (-probs.mul_(logprobs).sum(dim=1)).tolist()
-            values = estimate_values(value_head, output.decoder_hidden_states[-1][:, -1]).tolist()
-            for row in running:
-                batch[row].actions.append(tokens[row])
-                batch[row].logprobs.append(chosen[row])
-                batch[row].values.append(values[row])
-                batch[row].entropies.append(entropies[row])
-            running = [row for row in running if tokens[row] not in stops]
-            if not running:
-                break
-            if len(running) <= 0.75 * len(batch):  # dropping finished rows copies the cache, so wait for several
-                cache.batch_select_indices(torch.tensor(running, device=model.device))
-                batch, states, mask, ids = [batch[row] for row in running], states[running], mask[running], ids[running]
-                running = list(range(len(batch)))
-        for row in running:
-            batch[row].cut = True
+@torch.no_grad()
+def rollout(args: Args, agent: Agent, completions: list[Completion], temperature: float) -> list[str]:
+    """Write the completions in place, greedily at temperature 0, and return their text."""
+    stops = {agent.tokenizer.eos_token_id, *np.ravel(agent.policy.generation_config.eos_token_id)}
+    fit = [row for row, completion in enumerate(completions) if len(completion.source) <= args.max_input_tokens]
+    for rows in tqdm(split_by_tokens(completions, fit, args.rollout_tokens), "sampling", delay=30, leave=False):
+        batch, running = [completions[row] for row in rows], list(range(len(rows)))
+        ids, cache = torch.tensor([agent.prefix] * len(batch), device=agent.device), None
+        with agent.autocast():
+            states, mask = agent.encode(batch)
+            while running:
+                output, values = agent.decode(states, mask, ids, cache=cache, use_cache=True)
+                logprobs = (output["logits"][:, -1].float() / (temperature or 1.0)).log_softmax(dim=1)
+                probs = logprobs.exp()
+                entropies = -(probs * logprobs).sum(dim=1)
+                if entropies.isnan().any():
+                    sys.exit(DIVERGED)
+                ids, cache = sample(args, probs) if temperature else probs.argmax(dim=1, keepdim=True), output["cache"]
+                tokens, chosen = ids[:, 0].tolist(), logprobs.gather(1, ids)[:, 0].tolist()
+                for row in running:
+                    batch[row].actions.append(tokens[row])
+                    batch[row].logprobs.append(chosen[row])
+                    batch[row].values.append(values[row, -1].item())
+                    batch[row].entropies.append(entropies[row].item())
+                    batch[row].cut = tokens[row] not in stops and len(batch[row].actions) == args.max_new_tokens
+                running = [row for row in running if tokens[row] not in stops and not batch[row].cut]
+                if 0 < len(running) <= 0.75 * len(batch):  # dropping rows copies the cache, so wait for several
+                    cache.batch_select_indices(torch.tensor(running, device=agent.device))
+                    states, mask, ids = states[running], mask[running], ids[running]
+                    batch, running = [batch[row] for row in running], list(range(len(running)))
     outputs = [completion.actions if completion.cut else completion.actions[:-1] for completion in completions]
-    return [tokenizer.decode(output, skip_special_tokens=True).strip() for output in outputs]
-
-
-def make_value_head(model: Any) -> torch.nn.Linear:
-    head = torch.nn.Linear(model.get_output_embeddings().in_features, 1, device=model.device)
-    torch.nn.init.zeros_(head.weight)
-    torch.nn.init.zeros_(head.bias)
-    return head
-
-
-def estimate_values(value_head: Any, hidden: Tensor) -> Tensor:
-    """The states are normalised, since their scale differs a great deal between models."""
-    return value_head(torch.nn.functional.layer_norm(hidden.float(), hidden.shape[-1:]))[..., 0]
+    return [str(agent.tokenizer.decode(output, skip_special_tokens=True)).strip() for output in outputs]
 
 
 # --------------------------------------------------------------------------------------------------------------- Loss
@@ -497,242 +451,83 @@ def ppo_loss(
     return means["policy_loss"] + args.vf_coef * means["value_loss"], means
 
 
-def adapt_kl_coef(args: Args, kl_coef: float, kl: float) -> float:
-    if kl > 1.5 * args.kl_target:
+def choose_kl_coef(args: Args, last: dict[str, float]) -> float:
+    """The price of KL in a step, adapted from the metrics of the step before."""
+    if not args.kl_coef or "losses/kl" not in last:
+        return args.kl_coef
+    kl_coef = last["charts/kl_coef"]
+    if last["losses/kl"] > 1.5 * args.kl_target:
         kl_coef *= 1 + args.kl_rate
-    elif kl < 0.5 * args.kl_target:
+    elif last["losses/kl"] < 0.5 * args.kl_target:
         kl_coef *= 1 - args.kl_rate
-    return min(max(kl_coef, args.kl_coef_min), args.kl_coef_max) if args.kl_coef else 0.0
+    return min(max(kl_coef, args.kl_coef_min), args.kl_coef_max)
 
 
 def pad(rows: Sequence[Sequence[float]], device: torch.device) -> Tensor:
     return torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(device)
 
 
-class PickLogprobs(torch.autograd.Function):
-    """`-cross_entropy(logits / temperature, targets)`, but in the logits' own memory, which spares five copies."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        logits.sub_(logits.amax(dim=1, keepdim=True)).div_(temperature)
-        chosen = logits.gather(1, targets[:, None])
-        totals = logits.exp_().sum(dim=1, keepdim=True)
-        ctx.save_for_backward(logits, totals, targets[:, None])
-        ctx.temperature = temperature
-        return (chosen - totals.log())[:, 0]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        exponentials, totals, targets = ctx.saved_tensors
-        gradient = gradient[:, None] / ctx.temperature  # times (1 at the target, less the probabilities)
-        return exponentials.mul_(-gradient / totals).scatter_add_(1, targets, gradient), None, None
+def action_logprobs(agent: Agent, batch: list[Completion], temperature: float) -> tuple[Tensor, Tensor]:
+    """The actions' log-probabilities, padded with 0, and the values before them: each [completions, tokens]."""
+    ids = pad([agent.prefix + completion.actions for completion in batch], agent.device)
+    real = pad([[True] * len(completion.actions) for completion in batch], agent.device)
+    with agent.autocast():
+        output, values = agent.decode(*agent.encode(batch), ids[:, :-1], use_cache=False)
+    first = len(agent.prefix) - 1  # the position that predicts the first action
+    logprobs = (output["logits"].float() / temperature).log_softmax(dim=2).gather(2, ids[:, 1:, None])[:, first:, 0]
+    return logprobs * real, values[:, first:]
 
 
-def action_logprobs(
-    args: Args, model: Any, prefix: list[int], completions: list[Completion], temperature: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The actions' log-probabilities, the decoder's states before them, and a mask: [completions, tokens, ...]."""
-    ids = pad([prefix + completion.actions for completion in completions], model.device)
-    mask = pad([[1.0] * len(completion.actions) for completion in completions], model.device)
-    first, real = len(prefix) - 1, mask.bool()
-    _, dtype = choose_hardware(args)
-    with (
-        torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16),
-        model.lm_head.register_forward_pre_hook(lambda _, given: given[0][:, first:][real]),  # no logits for padding
-    ):
-        output = decode(model, *encode(model, completions), ids[:, :-1], use_cache=False)
-    logprobs = PickLogprobs.apply(output.logits.float(), ids[:, len(prefix) :][real], temperature)
-    return mask.masked_scatter(real, logprobs), output.decoder_hidden_states[-1][:, first:], mask
-
-
-def optimizer_step(args: Args, optimizer: torch.optim.Optimizer) -> float:
+def optimizer_step(args: Args, optimizer: Optimizer, learning_rates: list[float]) -> float:
+    """With one rate for the policy and one for the value head."""
+    for group, learning_rate in zip(optimizer.param_groups, learning_rates, strict=True):
+        group["lr"] = learning_rate
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    norm = torch.nn.utils.clip_grad_norm_(weights, args.max_grad_norm, error_if_nonfinite=True)
+    norm = torch.nn.utils.clip_grad_norm_(weights, args.max_grad_norm).item()
+    if not np.isfinite(norm):
+        sys.exit(DIVERGED)
     optimizer.step()
     optimizer.zero_grad()
-    return norm.item()
-
-
-def sft_update(args: Args, policy: Any, optimizer: Any, prefix: list[int], golds: list[Completion]) -> dict[str, float]:
-    total_tokens = sum(len(gold.actions) for gold in golds)
-    total_loss = 0.0
-    for indices in split_by_tokens(golds, args.micro_batch_tokens):
-        logprobs, _, _ = action_logprobs(args, policy, prefix, [golds[index] for index in indices], temperature=1.0)
-        loss = -logprobs.sum() / total_tokens
-        loss.backward()
-        total_loss += loss.item()
-    return {"losses/sft": total_loss, "losses/grad_norm": optimizer_step(args, optimizer)}
-
-
-@torch.no_grad()
-def measure_kl(args: Args, reference: Any, prefix: list[int], completions: list[Completion]) -> Tensor:
-    """Each action's log-probability under the policy that sampled it, less that under the reference."""
-    kl = pad([completion.logprobs for completion in completions], reference.device)
-    for indices in split_by_tokens(completions, args.micro_batch_tokens):
-        logprobs, _, _ = action_logprobs(args, reference, prefix, [completions[i] for i in indices], args.temperature)
-        kl[indices, : logprobs.shape[1]] -= logprobs
-    return kl
-
-
-def ppo_update(
-    args: Args,
-    policy: Any,
-    value_head: Any,
-    optimizer: Any,
-    prefix: list[int],
-    completions: list[Completion],
-    scores: Tensor,  # [completions]
-    penalties: Tensor,  # [completions, tokens]
-    rng: random.Random,
-) -> dict[str, float]:
-    """All the updates on one rollout. Returns the mean of their statistics."""
-    # The sampler recorded its log-probabilities and values, so the old policy needs no pass of its own.
-    old_logprobs = pad([completion.logprobs for completion in completions], policy.device)
-    old_values = pad([completion.values for completion in completions], policy.device)
-    mask = pad([[1.0] * len(completion.actions) for completion in completions], policy.device)
-    advantages, returns = compute_gae(args, scores.to(mask.device), penalties.to(mask.device), old_values, mask)
-    fixed = old_logprobs, old_values, rewards.whiten(advantages, mask), returns, mask
-
-    groups = np.arange(len(completions)).reshape(-1, args.group_size).tolist()  # a group shares its encoder pass
-    updates: list[Counter] = []
-    for _, start in itertools.product(range(args.update_epochs), range(args.num_minibatches)):
-        if start == 0:
-            rng.shuffle(groups)
-        minibatch = list(itertools.chain(*groups[start :: args.num_minibatches]))
-        total_tokens = int(mask[minibatch].sum())
-        stats: Any = Counter()  # which also adds floats
-        for indices in split_by_tokens([completions[row] for row in minibatch], args.micro_batch_tokens):
-            rows = [minibatch[index] for index in indices]
-            batch = [completions[row] for row in rows]
-            logprobs, hidden, _ = action_logprobs(args, policy, prefix, batch, args.temperature)
-            old = [tensor[rows, : logprobs.shape[1]] for tensor in fixed]
-            loss, means = ppo_loss(args, logprobs, estimate_values(value_head, hidden), *old, total_tokens)  # type: ignore
-            loss.backward()
-            stats.update({name: mean.item() for name, mean in means.items()})
-            stats["sampler_gap"] += (logprobs - old[0]).abs().sum().item() / total_tokens
-        stats.update({"grad_norm": optimizer_step(args, optimizer)})
-        updates.append(stats)
-
-    metrics = {f"losses/{name}": sum(stats[name] for stats in updates) / len(updates) for name in updates[0]}
-    metrics["losses/sampler_gap"] = updates[0]["sampler_gap"]  # only the first update has the weights that sampled
-    unexplained = advantages[mask.bool()].var(correction=0) / (returns[mask.bool()].var(correction=0) + 1e-8)
-    return metrics | {"losses/explained_variance": 1 - unexplained.item()}
+    return norm
 
 
 # --------------------------------------------------------------------------------------------------------- Evaluation
 
 
-def describe_completions(completions: list[Completion]) -> dict[str, float]:
-    entropies = [entropy for completion in completions for entropy in completion.entropies]
-    return {
-        "cut": float(np.mean([completion.cut for completion in completions])),
-        "length": len(entropies) / len(completions),
-        "entropy": sum(entropies) / max(1, len(entropies)),
-    }
-
-
-def evaluate(
-    args: Args, model: Any, tokenizer: Any, reward: Reward, tasks: list[Task], samples: int = 0
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """A summary, and a record of each question. With no `samples` there is one greedy query for each."""
-
-    def matches(task: Task, query: str, twins: int = 0) -> bool:
-        return sql.match(task.db, task.gold, query, rule=task.rule, twins=twins, timeout=args.sql_timeout)
-
+def evaluate(args: Args, agent: Agent, reward: Reward, tasks: list[Task], samples: int = 0) -> dict:
+    """Write `samples` queries for each question, or with none one greedily. Returns a summary and the records."""
     size = samples or 1
     asked = [task for task in tasks for _ in range(size)]
-    completions = [Completion(encode_prompt(args, tokenizer, task)) for task in asked]
-    rng = random.Random(f"{args.seed} eval") if samples else None
-    queries = rollout(args, model, make_value_head(model), tokenizer, completions, rng)
+    completions = [Completion(encode_prompt(args, agent.tokenizer, task)) for task in asked]
+    torch.manual_seed(args.seed)
+    queries = rollout(args, agent, completions, args.temperature if samples else 0)
     values, parts = score_queries(args, reward, asked, queries)
     with ThreadPoolExecutor(args.sql_workers) as pool:
-        scores: dict[str, list] = {"score": list(pool.map(matches, asked, queries))}
-        scores["guarded"] = list(pool.map(partial(matches, twins=args.twins), asked, queries))
-    scores["reward"] = values.tolist()
-
+        written = list(pool.map(partial(sql_scores.judge_query, args.twins, args.sql_timeout), asked, queries))
+    for row, each in enumerate(written):
+        each |= {"answer": queries[row], "cut": completions[row].cut, "reward": values[row].item()}
+        each["reward_parts"] = {name: column[row].item() for name, column in parts.items()}
     records = []
     for number, task in enumerate(tasks):
-        written: list[dict[str, Any]] = []
-        for row in range(number * size, (number + 1) * size):
-            written.append({"answer": queries[row], "cut": completions[row].cut})
-            written[-1]["rows"] = sql.fingerprint(task.db, queries[row], args.sql_timeout)
-            written[-1] |= {name: column[row] for name, column in scores.items()}
-            written[-1]["reward_parts"] = {key: column[row].item() for key, column in parts.items()}
-        means = {name: float(np.mean([each[name] for each in written])) for name in scores}
-        record: dict[str, Any] = {"question": task.question, "db_id": task.db.stem, "difficulty": task.difficulty}
-        record |= {"input": make_prompt(args, task), "output": written, "reference": task.gold}
-        records.append(record | {"scores": means | {f"pass@{size}": float(means["score"] > 0)}})
-    summary = {name: float(np.mean([record["scores"][name] for record in records])) for name in records[0]["scores"]}
+        group = written[number * size : (number + 1) * size]
+        records.append(sql_scores.make_record(task, make_prompt(args, task), group, ["score", "guarded", "reward"]))
     too_long = sum(not completion.actions for completion in completions) // size
-    return summary | describe_completions(completions) | {"too_long": too_long}, records
+    return results.summarise(records, **describe(completions), too_long=too_long)
 
 
-def paired_gain(before: list[float], after: list[float]) -> dict[str, float]:
-    """The mean difference, with a 95% bootstrap interval over examples."""
-    differences = np.array(after) - np.array(before)
-    rng = np.random.default_rng(0)
-    means = [rng.choice(differences, len(differences)).mean() for _ in range(10_000)]
-    low, high = np.percentile(means, [2.5, 97.5])
-    return {"mean": float(differences.mean()), "low": float(low), "high": float(high)}
+def report(args: Args, run: "Run", reward: Reward, tasks: list[Task]) -> dict:
+    def score(stage: str) -> dict:
+        return evaluate(args, load_agent(args, run.model_of(stage)), reward, tasks, args.eval_samples)
 
-
-def best_step(history: list[dict[str, float]]) -> int:
-    """The RL step with the best validation score, the later of equals. With none validated, it is the last step."""
-    validated = [(row["val/score"], row["step"]) for row in history if row["step"] > 0 and "val/score" in row]
-    return int(max(validated)[1] if validated else history[-1]["step"])
-
-
-def report(args: Args, reward: Reward, tasks: list[Task], run_dir: Path, history: list, tracker: Any) -> dict[str, Any]:
-    """Score each stage on the reported split, once all training is over, and write the results."""
-    stages = {"model": (args.model, "model")}
-    if not args.eval_only:
-        stages = {"sft": (str(run_dir / "sft"), "step_0"), "rl": (str(run_dir / "model"), f"step_{best_step(history)}")}
-    scored = {}
-    for stage, (source, name) in stages.items():
-        file = run_dir / "scored" / f"{name}.json"
-        if not file.exists():  # so each set of weights meets the reported split once, also when a run is extended
-            print(f"scoring {stage} on {len(tasks)} held-out questions")
-            start = time.perf_counter()
-            model, tokenizer = load_sampler(source, *choose_hardware(args))
-            summary, records = evaluate(args, model, tokenizer, reward, tasks, args.eval_samples)
-            write_json(file, {"summary": summary, "records": records, "seconds": time.perf_counter() - start})
-        scored[stage] = read_json(file)
-
-    records = scored[stage]["records"]
-    write_lines(run_dir / "predictions.jsonl", map(json.dumps, records))
-    sql_tasks.write_for_spider(run_dir, tasks, [record["output"][0]["answer"] for record in records])
-    results: dict[str, Any] = {"metric": "execution_accuracy", "rule": tasks[0].rule, "n": len(tasks)}
-    results["scores"] = {stage: scored[stage]["summary"]["score"] for stage in scored}
-    if not args.eval_only:
-        before, after = ([record["scores"]["score"] for record in scored[stage]["records"]] for stage in ("sft", "rl"))
-        results |= {"gain": paired_gain(before, after), "best_step": best_step(history)}
-    results["seconds"] = {part: sum(row.get(f"time/{part}", 0) for row in history) for part in ("sft", "rl", "val")}
-    results["seconds"]["eval"] = sum(scored[stage]["seconds"] for stage in scored)
-    results["details"] = {stage: scored[stage]["summary"] for stage in scored}
-    write_json(run_dir / "results.json", results | {"total_steps": args.total_steps})
-    if tracker:
-        tracker.summary.update({f"results/{stage}": score for stage, score in results["scores"].items()})
-    log_samples(args, tracker, "results/samples", args.total_steps, scored[stage]["records"])
-    return print_results(run_dir)
-
-
-def print_results(run_dir: Path) -> dict[str, Any]:
-    results = read_json(run_dir / "results.json")
-    names = [name for name in next(iter(results["details"].values())) if name.startswith(PRINTED)]
-    print(f"\n{results['metric']} on {results['n']} held-out examples, in {run_dir}")
-    print(" " * 10 + "".join(f"{name:>13}" for name in names))
-    for stage, summary in results["details"].items():
-        print(f"{stage:<10}" + "".join(f"{summary[name]:>13.4f}" for name in names))
-    if "gain" in results:
-        print("gain{mean:>+19.4f}  (95% interval {low:+.4f} to {high:+.4f})".format(**results["gain"]))
-    return results
+    scored = run.score_stages(score)
+    records = scored["model" if args.eval_only else "rl"]["records"]
+    sql_tasks.write_for_spider(run.dir, tasks, [record["output"][0]["answer"] for record in records])
+    results.print_change(scored, lambda record: record["output"][0]["answer"])
+    about = {} if args.eval_only else {"best_step": run.kept_step()}
+    return run.write_results(scored, metric="execution_accuracy", rule=tasks[0].rule, **about)
 
 
 # ----------------------------------------------------------------------------------------------------------- Plumbing
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
@@ -747,77 +542,39 @@ def parse_args(argv: list[str] | None = None) -> Args:
                 words += [item.strip(" '\"") for item in part[1:-1].split(",") if item]
             else:
                 words.append(part)
-    return tyro.cli(Args, args=words, description=__doc__)
+    # A run's own flags stand in for those that are left out, except that --no-report holds for one command.
+    run_dir = tyro.cli(Args, args=words, description=__doc__).run_dir
+    saved = run_folder.read_config(run_dir).get("args", {}) if run_dir else {}
+    known = {name: saved[name] for name in vars(Args()) if name in saved and name != "report"}
+    return tyro.cli(Args, args=words, default=Args(**known))
 
 
 def choose_hardware(args: Args) -> tuple[torch.device, torch.dtype]:
-    best = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    best = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     try:
         device = torch.empty(0, device=args.device or best).device
     except (RuntimeError, AssertionError, ImportError):
         raise ValueError(f"--device {args.device} is not available here; try {best}") from None
-    if device.type == "cuda":
-        fast = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:  # without its own instructions, bf16 is slower than fp32
-        fast = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    cpu = torch.cpu.get_capabilities()
+    # This sends fp32 products to oneDNN, which is twice as fast as MKL on AMD's CPUs. Only AMX would round them.
+    if cpu.get("avx512_f") and not cpu.get("amx_bf16"):
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
+    fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    fast |= device.type == "cpu" and cpu.get("avx512_bf16", False)  # without such instructions, bf16 is the slower
     return device, torch.bfloat16 if args.precision == "bf16" or (args.precision == "auto" and fast) else torch.float32
 
 
-def load_tokenizer(source: str) -> tuple[Any, list[str]]:
-    """The tokenizer, and the characters that were added because it could not write them, such as T5's `<`."""
-    options = {"clean_up_tokenization_spaces": False, "split_special_tokens": True}
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source, **options)
-    missing = [character for character in string.punctuation if tokenizer.unk_token_id in tokenizer.encode(character)]
-    backend = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
-    if not missing or backend["type"] != "Unigram":
-        return tokenizer, []
-    # They become pieces of the model itself: with `add_tokens`, `a <= 5` would come back as `a< = 5`.
-    scores = dict(backend["vocab"]) | dict.fromkeys(tokenizer.all_special_tokens, -1000.0)  # so that "</s>" stays text
-    pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer))) + missing
-    vocabulary = [(piece, scores.get(piece, -10.0)) for piece in pieces]
-    tokenizer.backend_tokenizer.model = tokenizers.models.Unigram(vocabulary, backend["unk_id"], byte_fallback=False)
-    return tokenizer, missing
-
-
-@torch.no_grad()
-def add_embeddings(model: Any, tokenizer: Any, characters: list[str]) -> None:
-    """Start each new character from the words of its name, such as "less-than sign"."""
-    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
-        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    for character, table in itertools.product(characters, [model.get_input_embeddings(), model.lm_head]):
-        words = tokenizer.encode(unicodedata.name(character).lower(), add_special_tokens=False)
-        table.weight[tokenizer.convert_tokens_to_ids(character)] = table.weight[words].mean(dim=0)
-
-
-def load_model(source: str | Path, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
-    """The model and its tokenizer, able to write all of ASCII's punctuation."""
-    tokenizer, added = load_tokenizer(str(source))
-    model: Any = transformers.AutoModelForSeq2SeqLM.from_pretrained(source, dtype=dtype)
-    add_embeddings(model, tokenizer, added)
-    for module in model.modules():
-        if type(module) is torch.nn.Linear:
-            module.__class__ = SharingLinear
-        if isinstance(getattr(module, "act", None), transformers.activations.NewGELUActivation):
-            module.act = torch.nn.GELU("tanh")  # Flan-T5's own function, in one pass rather than eight
-    return model.to(device).eval(), tokenizer  # dropout stays off in training too, or the ratio would be noise
-
-
-def use_sparse_embeddings(model: Any) -> None:
-    """Otherwise the encoder and the decoder each fill a gradient for the whole vocabulary, in every pass."""
-    for part in model.get_encoder(), model.get_decoder():
-        part.embed_tokens.sparse = True
-        part.embed_tokens.weight.register_post_accumulate_grad_hook(
-            lambda weight: setattr(weight, "grad", weight.grad.to_dense())  # as AdamW needs it
-        )
-
-
-def load_sampler(source: str | Path, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
-    """A model that is not trained. A CPU multiplies a few rows in fp32 faster when the weights are stored by column."""
-    model, tokenizer = load_model(source, device, dtype)
-    for module in model.modules():
-        if isinstance(module, torch.nn.Linear) and (device.type, dtype) == ("cpu", torch.float32):
-            module.weight.data = module.weight.data.T.contiguous().T
-    return model, tokenizer
+def load_agent(args: Args, source: str) -> Agent:
+    """With a vocabulary that can write all of ASCII's punctuation, which T5's own cannot."""
+    device, dtype = choose_hardware(args)
+    tokenizer, added = sql_vocabulary.load_tokenizer(source)
+    policy = transformers.AutoModelForSeq2SeqLM.from_pretrained(source, dtype=torch.float32)
+    if len(tokenizer) > policy.get_input_embeddings().num_embeddings:
+        policy.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    for table in policy.get_input_embeddings(), policy.get_output_embeddings():
+        for token, words in added.items():  # a new sign starts from the words of its name, such as "less-than sign"
+            table.weight.data[token] = table.weight.data[words].mean(dim=0)
+    return Agent(policy.to(device), tokenizer, dtype).eval()  # dropout stays off, or the ratio would be noise
 
 
 def check_model(args: Args, source: str) -> None:
@@ -829,109 +586,112 @@ def check_model(args: Args, source: str) -> None:
         raise ValueError(f"--model {source} has {limit} positions: lower --max-input-tokens or --max-new-tokens")
 
 
-def write_file(path: Path, write: Callable[[Path], Any]) -> None:
-    """Write a file or folder under another name and swap it in, so that a failed write spoils nothing."""
-    new = path.with_name(path.name + ".partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write(new)
-    if path.is_dir():
-        shutil.rmtree(path)
-    os.replace(new, path)
+class Run:
+    """The run's checkpoint, log and W&B, as docs/runs.md describes them. It holds no part of the method."""
 
+    def __init__(self, args: Args, cleanup: ExitStack) -> None:
+        self.args, self.cleanup, self.stopping = args, cleanup, False
+        self.dir = Path(args.run_dir or f"runs/{Path(__file__).stem}__{args.seed}__{time.time_ns()}")
+        self.config = run_folder.claim(self.dir, asdict(args), cleanup)
 
-def write_lines(path: Path, lines: Iterable[str]) -> None:
-    text = "".join(line + "\n" for line in lines)
-    write_file(path, lambda new: new.write_text(text, encoding="utf-8", errors="backslashreplace"))
+    def load(self, inputs: dict[str, str], references: list) -> None:
+        """Read the last checkpoint, if the run may go on from it. `inputs` has fingerprints of the data and models."""
+        run_folder.check_inputs(self.dir, self.config, inputs, references)
+        self.finished = run_folder.is_finished(self.dir, self.args.total_steps)
+        self.saved: dict = {"history": []}
+        if not self.finished and run_folder.has_checkpoint(self.dir):
+            self.saved = torch.load(self.dir / "checkpoint.pt", map_location="cpu", weights_only=True, mmap=True)
+        self.history: list[dict] = self.saved["history"]
+        self.step: int = self.history[-1]["step"] if self.history else -1  # the warm start ends at 0
+        if not self.finished:
+            needs_model = self.kept_step() != self.step and "best" not in self.saved  # format 1 kept them as "best"
+            run_folder.check_resumable(self.dir, self.step, needs_model, self.args.total_steps, self.args.decay_steps)
 
+    def start(self) -> None:
+        args, (device, dtype) = self.args, choose_hardware(self.args)
+        self.config["hardware"] = {"device": str(device), "threads": torch.get_num_threads(), "dtype": str(dtype)}
+        run_folder.rewind(self.dir, self.config, Path(__file__), self.history, self.saved.get("episode_bytes", 0))
+        if not args.save:
+            self.cleanup.callback(run_folder.remove_models, self.dir)
+        with suppress(ValueError):  # only the main thread gets signals
+            self.cleanup.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self.on_ctrl_c))
+        self.tracker = None
+        if args.track:
+            about: dict = {"dir": self.dir, "id": self.config["id"], "name": self.dir.name, "config": asdict(args)}
+            quiet = wandb.Settings(console="off")  # what is printed can quote the data
+            self.tracker = wandb.init(args.wandb_entity, args.wandb_project, **about, resume="allow", settings=quiet)
+            self.cleanup.enter_context(self.tracker).define_metric("*", step_metric="step")
 
-def write_json(path: Path, value: Any) -> None:
-    write_lines(path, [json.dumps(value, indent=2)])
+    def on_ctrl_c(self, *_: object) -> None:
+        if self.stopping:
+            raise KeyboardInterrupt
+        self.stopping = True
+        os.write(2, b"\nstopping after this step; Ctrl-C again gives it up\n")
 
+    def log(self, step: int, metrics: dict[str, float], episodes: Sequence[dict] = ()) -> None:
+        self.step = step
+        self.history.append({"step": step} | metrics)
+        files.append_jsonl(self.dir / "episodes.jsonl", [{"step": step} | episode for episode in episodes])
+        files.append_jsonl(self.dir / "metrics.jsonl", self.history[-1:])
+        if self.tracker and len(self.history) > self.config.get("logged", 0):
+            self.tracker.log(self.history[-1])
 
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
+    def log_samples(self, name: str, step: int, records: list[dict]) -> None:
+        if self.tracker and self.args.log_samples:
+            columns: list = ["input", "output", "reference", "scores"]
+            rows = [[json.dumps(record[column], ensure_ascii=False) for column in columns] for record in records[:50]]
+            self.tracker.log({"step": step, name: wandb.Table(columns, rows)})
 
+    def kept_step(self) -> int:
+        """The step whose weights are model/. Of steps that tie on validation, the later wins."""
+        scores = [(row["val/score"], row["step"]) for row in self.history if "val/score" in row and row["step"] >= 0]
+        return max(scores)[1] if self.args.keep == "best" and scores else self.step
 
-def save_model(path: Path, model: Any, tokenizer: Any) -> None:
-    write_file(path, lambda new: (model.save_pretrained(new), tokenizer.save_pretrained(new)))
+    def is_due(self, step: int, every: int, sft_every: int = 0) -> bool:
+        """At the end of each stage, and after so many steps of RL, or of the warm start."""
+        count, every = (step, every) if step > 0 else (len(self.history) + 1, sft_every)
+        return step in (0, self.args.total_steps) or (every > 0 and count % every == 0)
 
+    def validate(self, step: int, metrics: dict[str, float], evaluate: Callable[[], dict]) -> None:
+        start, scored = time.perf_counter(), evaluate()
+        metrics |= {f"val/{name}": value for name, value in scored["summary"].items()}
+        metrics["time/val"] = time.perf_counter() - start
+        self.log_samples("val/samples", step, scored["records"])
+        tqdm.write(f"step {step}: validation score {metrics['val/score']:.4f}")
 
-def open_run(args: Args, run_dir: Path) -> dict[str, Any]:
-    """Start a run folder, or check that this command may continue the run in it."""
-    source = Path(__file__).read_text(encoding="utf-8")
-    device, dtype = choose_hardware(args)
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    saved = read_json(run_dir / "config.json") if (run_dir / "config.json").exists() else {}
-    has_results = any((run_dir / name).exists() for name in ("checkpoint.pt", "scored", "model", "results.json"))
-    if (saved or has_results) and saved.get("format_version") != FORMAT_VERSION:
-        raise ValueError(f"--run-dir {run_dir} holds files that this release did not write; choose another")
-    if has_results:
-        free = {"run_dir", "device", "track", "wandb_project", "wandb_entity", "log_samples", "report"}
-        free |= {name for name in asdict(args) if name.endswith("_every")}
-        before = asdict(Args()) | saved["args"]
-        before["total_steps"] = max(before["total_steps"], args.total_steps)  # a run can be extended
-        if changed := [f"{flag(k)} {before[k]!r}" for k, v in asdict(args).items() if k not in free and v != before[k]]:
-            raise ValueError(f"{run_dir} was started with {', '.join(changed)}; keep that, or use a new --run-dir")
-        if (run_dir / "script.py").read_text(encoding="utf-8") != source:
-            print(f"warning: the script has changed since {run_dir / 'script.py'} was saved", file=sys.stderr)
-    config = {
-        "format_version": FORMAT_VERSION,
-        "id": saved.get("id", uuid.uuid4().hex),
-        "args": asdict(args),
-        "versions": {package: version(package) for package in ("torch", "transformers", "numpy", "sqlglot")},
-        "hardware": {"device": str(device), "name": name, "threads": torch.get_num_threads(), "dtype": str(dtype)},
-    }
-    write_json(run_dir / "config.json", config)
-    if not has_results:
-        write_lines(run_dir / "script.py", source.splitlines())
-    print(json.dumps(config))
-    return config
+    def must_save(self) -> bool:
+        is_best = self.args.keep == "best" and self.step > 0 and self.kept_step() == self.step
+        return is_best or self.stopping or self.is_due(self.step, self.args.save_every)
 
+    def save(self, save_model: Callable[[Path], None], **state: dict) -> None:
+        """Write the checkpoint, and model/ if this step is the one to keep. After a Ctrl-C, that ends the run."""
+        whole = {"history": self.history, "episode_bytes": (self.dir / "episodes.jsonl").stat().st_size} | state
+        if self.args.save:
+            files.write(self.dir / "checkpoint.pt", partial(torch.save, whole))
+        if self.kept_step() == self.step:
+            save_model(self.dir / "model")
+        if self.stopping:
+            raise KeyboardInterrupt
 
-def start_tracking(args: Args, run_dir: Path, run_id: str) -> Any:
-    import wandb
+    def model_of(self, stage: str) -> str:
+        return {"sft": f"{self.dir}/sft", "rl": f"{self.dir}/model"}.get(stage, str(self.args.model))
 
-    run: dict[str, Any] = {"dir": run_dir, "id": run_id, "name": run_dir.name, "config": asdict(args)}
-    settings = wandb.Settings(console="off")  # what is printed can quote the data
-    tracker = wandb.init(args.wandb_entity, args.wandb_project, **run, resume="allow", settings=settings)
-    tracker.define_metric("*", step_metric="step")
-    return tracker
+    def score_stages(self, score: Callable[[str], dict], baselines: Sequence[str] = ()) -> dict[str, dict]:
+        self.stopping = True  # there is no step left to save, so Ctrl-C now acts at once
+        return results.score_stages(self.dir, None if self.args.eval_only else self.kept_step(), score, baselines)
 
-
-def log_samples(args: Args, tracker: Any, name: str, step: int, records: list[dict[str, Any]]) -> None:
-    if tracker and args.log_samples:
-        import wandb
-
-        columns: list[Any] = ["input", "output", "reference", "scores"]
-        rows = [[json.dumps(record[column], ensure_ascii=False) for column in columns] for record in records[:50]]
-        tracker.log({"step": step, name: wandb.Table(columns, rows)})
-
-
-def close_run(args: Args, run_dir: Path, tracker: Any) -> None:
-    if tracker:
-        tracker.finish()
-    if not args.save:
-        shutil.rmtree(run_dir / "sft", ignore_errors=True)
-        shutil.rmtree(run_dir / "model", ignore_errors=True)
+    def write_results(self, scored: dict[str, dict], **about: object) -> dict:
+        about |= {"total_steps": self.args.total_steps, "kept_step": None if self.args.eval_only else self.kept_step()}
+        self.log_samples("results/samples", self.step, results.write(self.dir, scored, self.history, about))
+        if self.tracker:
+            self.tracker.summary.update({f"results/{stage}": scored[stage]["summary"]["score"] for stage in scored})
+        return results.print_table(self.dir, PRINTED)
 
 
 # ----------------------------------------------------------------------------------------------------------- Training
 
 
-def draw_tasks(tasks: list[Task], step: int, size: int, seed: str, run: int) -> list[Task]:
-    """The questions of a step, counted from 1. Each epoch has its own order, with `run` of one database in a row."""
-    drawn = []
-    for epoch, indices in itertools.groupby(range((step - 1) * size, step * size), lambda index: index // len(tasks)):
-        rng = random.Random(f"{seed} {epoch}")
-        order = sorted(rng.sample(tasks, len(tasks)), key=lambda task: str(task.db))
-        runs = [order[start : start + run] for start in range(0, len(order), run)]
-        rng.shuffle(runs)
-        order = list(itertools.chain(*runs))
-        drawn += [order[index % len(order)] for index in indices]
-    return drawn
-
-
-def teach(args: Args, tokenizer: Any, tasks: list[Task]) -> dict[Task, Completion]:
+def teach(args: Args, tokenizer: PreTrainedTokenizerBase, tasks: list[Task]) -> dict[Task, Completion]:
     """The warm start's targets. A gold query that the tokenizer cannot write is left out."""
     golds = {}
     for task in tqdm(tasks, "warm-start targets", delay=5):
@@ -947,150 +707,169 @@ def teach(args: Args, tokenizer: Any, tasks: list[Task]) -> dict[Task, Completio
     return golds
 
 
-def main(args: Args) -> dict[str, Any]:
-    run_dir = Path(args.run_dir or f"runs/{Path(__file__).stem}__{args.seed}__{time.time_ns()}")
-    transformers.logging.disable_progress_bar()
-    try:  # Set up, with the data first, so that a mistake in it shows before any model loads.
-        check_args(args)
-        device, dtype = choose_hardware(args)
-        sql.configure(args.sql_workers)
-        reward = choose_reward(args)
-        loaded, val, test = load_data(args)
-        check_model(args, args.model)
-        tokenizer, _ = load_tokenizer(args.model)
-        train = [task for task in loaded if len(encode_prompt(args, tokenizer, task)) <= args.max_input_tokens]
-        if loaded and not train:
-            raise ValueError("every training prompt is longer than --max-input-tokens; raise it, or choose --tables")
-        score_queries(args, reward, test[:1] * 2, [test[0].gold, ""])  # a faulty reward shows before the warm start
-        golds = teach(args, tokenizer, train) if train and args.sft_steps else {}
-        config = open_run(args, run_dir)
-        results_file = run_dir / "results.json"
-        if results_file.exists() and read_json(results_file)["total_steps"] == args.total_steps:
-            return print_results(run_dir)
-        policy, _ = load_model(args.model, device, torch.float32)
-    except (ValueError, OSError) as error:
-        sys.exit("error: " + " ".join(str(error).split()))
-    print(f"{len(train)} training questions ({len(loaded) - len(train)} more are too long), {len(val)} for validation")
-    tracker = start_tracking(args, run_dir, config["id"]) if args.track else None
-    if args.eval_only:
-        results = report(args, reward, test, run_dir, [], tracker)
-        close_run(args, run_dir, tracker)
-        return results
+def warm_start(args: Args, run: Run, agent: Agent, optimizer: Optimizer, golds: dict, finish_step: Callable) -> None:
+    """Supervised steps, saved to sft/. They are logged counting up to step 0."""
+    metrics, steps = {}, args.sft_steps if golds else 0
+    for number in tqdm(range(len(run.history) + 1, steps + 1), "warm start"):
+        start = time.perf_counter()
+        tasks = sql_tasks.draw(list(golds), number, args.sft_batch_size, f"{args.seed} sft")
+        batch = [golds[task] for task in tasks]
+        total_tokens = sum(len(gold.actions) for gold in batch)
+        metrics = {"losses/sft": 0.0}
+        for rows in split_by_tokens(batch, range(len(batch)), args.micro_batch_tokens):
+            logprobs, _ = action_logprobs(agent, [batch[row] for row in rows], temperature=1.0)
+            loss = -logprobs.sum() / total_tokens
+            loss.backward()
+            metrics["losses/sft"] += loss.item()
+        schedule = min(number / (0.05 * steps), 1 - (number - 1) / steps)
+        metrics["losses/grad_norm"] = optimizer_step(args, optimizer, [args.sft_learning_rate * schedule, 0.0])
+        metrics["time/sft"] = time.perf_counter() - start
+        if number < steps:
+            finish_step(number - steps, metrics)
+    agent.save(run.dir / "sft")
+    optimizer.state.clear()
+    finish_step(0, metrics)
 
-    if device.type == "cpu":
-        use_sparse_embeddings(policy)
-    sampler, _ = load_sampler(args.model, device, dtype)
-    value_head, prefix = make_value_head(policy), decoder_prefix(policy, tokenizer)
-    groups = [{"params": policy.parameters()}, {"params": value_head.parameters()}]
+
+def train_ppo(args: Args, run: Run, reward_of: Reward, golds: dict, train: list[Task], val: list[Task]) -> None:
+    agent = load_agent(args, args.model)
+    groups = [{"params": agent.policy.parameters()}, {"params": agent.value_head.parameters()}]
     optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
-    history: list[dict[str, float]] = []
-    best: dict[str, Tensor] = {}  # the weights of `best_step`
-    kl_coef = args.kl_coef
+    if "best" in run.saved and run.kept_step() != run.step:  # format 1 wrote model/ from these only at the end
+        kept = load_agent(args, f"{run.dir}/sft")
+        kept.policy.load_state_dict(run.saved.pop("best") if run.kept_step() else {}, strict=False)
+        kept.save(run.dir / "model")
+    if run.history:
+        agent.policy.load_state_dict(run.saved.pop("policy"))
+        agent.value_head.load_state_dict(run.saved.pop("value_head"))
+        optimizer.load_state_dict(copy.deepcopy(run.saved.pop("optimizer")))
 
-    def log(step: int, metrics: dict[str, float]) -> None:
-        history.append({"step": step} | metrics)
-        with open(run_dir / "metrics.jsonl", "a") as file:
-            print(json.dumps(history[-1]), file=file)
-        if tracker:
-            tracker.log(history[-1])
+    def finish_step(step: int, metrics: dict[str, float], episodes: Sequence[dict] = ()) -> None:
+        if val and run.is_due(step, args.eval_every, args.sft_eval_every):
+            run.validate(step, metrics, lambda: evaluate(args, agent, reward_of, val))
+        run.log(step, metrics, episodes)
+        if run.must_save():
+            weights = {"policy": agent.policy.state_dict(), "value_head": agent.value_head.state_dict()}
+            run.save(agent.save, **weights, optimizer=optimizer.state_dict())
 
-    def validate(step: int) -> dict[str, float]:
+    if run.step < 0:
+        warm_start(args, run, agent, optimizer, golds, finish_step)
+    elif run.kept_step() == run.step:  # in case the run was killed between its checkpoint and model/
+        agent.save(run.dir / "model")
+    reference = load_agent(args, f"{run.dir}/sft").requires_grad_(False) if args.kl_coef else None
+
+    for step in (bar := tqdm(range(run.step + 1, args.total_steps + 1), "PPO")):
+        # Sample a group of queries for each question.
         start = time.perf_counter()
-        sampler.load_state_dict(policy.state_dict())
-        summary, records = evaluate(args, sampler, tokenizer, reward, val)
-        log_samples(args, tracker, "val/samples", step, records)
-        tqdm.write(f"step {step}: validation score {summary['score']:.3f}")
-        return {f"val/{name}": value for name, value in summary.items()} | {"time/val": time.perf_counter() - start}
-
-    def save() -> None:
-        state = {"history": history, "policy": policy.state_dict(), "optimizer": optimizer.state_dict()}
-        state |= {"value_head": value_head.state_dict(), "best": best, "kl_coef": kl_coef}
-        if args.save:
-            write_file(run_dir / "checkpoint.pt", lambda new: torch.save(state, new))
-
-    if (run_dir / "checkpoint.pt").exists():
-        state = torch.load(run_dir / "checkpoint.pt", map_location="cpu", weights_only=True)
-        history, best, kl_coef = state["history"], state.pop("best"), state["kl_coef"]
-        policy.load_state_dict(state.pop("policy"))
-        value_head.load_state_dict(state["value_head"])
-        optimizer.load_state_dict(state.pop("optimizer"))
-    write_lines(run_dir / "metrics.jsonl", map(json.dumps, history))
-
-    if not history:  # Warm start. Its steps are logged counting up to 0, so that RL's are 1, 2, 3 and so on.
-        metrics: dict[str, float] = {}
-        for step in tqdm(range(1, args.sft_steps + 1), "warm start"):
-            start = time.perf_counter()
-            tasks = draw_tasks(list(golds), step, args.sft_batch_size, f"{args.seed} sft", run=1)
-            schedule = min(step / (0.05 * args.sft_steps), 1 - (step - 1) / args.sft_steps)
-            optimizer.param_groups[0]["lr"] = args.sft_learning_rate * schedule
-            metrics = sft_update(args, policy, optimizer, prefix, [golds[task] for task in tasks])
-            metrics["time/sft"] = time.perf_counter() - start
-            if step < args.sft_steps:
-                due = val and args.sft_eval_every and step % args.sft_eval_every == 0
-                log(step - args.sft_steps, metrics | (validate(step - args.sft_steps) if due else {}))
-        save_model(run_dir / "sft", policy, tokenizer)
-        log(0, metrics | (validate(0) if val else {}))
-        optimizer.state.clear()
-        save()
-
-    reference = load_model(run_dir / "sft", device, dtype)[0] if args.kl_coef else None
-    done = int(history[-1]["step"])
-    for step in (bar := tqdm(range(done + 1, args.total_steps + 1), "PPO", initial=done, total=args.total_steps)):
-        # Sample.
-        start = time.perf_counter()
-        rng = random.Random(f"{args.seed} rl {step}")
-        sampler.load_state_dict(policy.state_dict())
-        tasks = draw_tasks(train, step, args.questions_per_step, f"{args.seed} rl", run=1)
-        asked = [task for task in tasks for _ in range(args.group_size)]
-        completions = [Completion(encode_prompt(args, tokenizer, task)) for task in asked]
-        queries = rollout(args, sampler, value_head, tokenizer, completions, rng)
+        torch.manual_seed(args.seed * 1_000_003 + step)
+        drawn = sql_tasks.draw(train, step, args.questions_per_step, f"{args.seed} rl")
+        tasks = [task for task in drawn for _ in range(args.group_size)]
+        completions = [Completion(encode_prompt(args, agent.tokenizer, task)) for task in tasks]
+        texts = rollout(args, agent, completions, args.temperature)
         sampled = time.perf_counter()
 
-        # Score.
-        raw, parts = score_queries(args, reward, asked, queries)
-        scores = raw
-        if args.group_size > 1:
-            scores = rewards.group_advantages(raw.view(-1, args.group_size), scale="none").flatten()
+        # Score, and compare each with its group.
+        reward, parts = score_queries(args, reward_of, tasks, texts)
+        scores = rewards.group_advantages(reward.view(-1, args.group_size), scale="none").flatten()
+        scores = scores if args.group_size > 1 else reward
         scored = time.perf_counter()
 
-        # Update, with each token paying for its KL from the start.
-        kl = measure_kl(args, reference, prefix, completions) if reference else torch.zeros(len(asked), 1)
+        # Each token pays for its KL from the start. The sampler's own record serves as the old policy.
+        old_logprobs = pad([completion.logprobs for completion in completions], agent.device)  # [completions, tokens]
+        old_values = pad([completion.values for completion in completions], agent.device)
+        mask = pad([[1.0] * len(completion.actions) for completion in completions], agent.device)
+        kl, kl_coef = torch.zeros_like(mask), choose_kl_coef(args, run.history[-1])
+        if reference:
+            for rows in split_by_tokens(completions, range(len(completions)), args.micro_batch_tokens):
+                ref_logprobs, _ = action_logprobs(reference, [completions[row] for row in rows], args.temperature)
+                part = rows, slice(ref_logprobs.shape[1])
+                kl[part] = old_logprobs[part] - ref_logprobs
+        advantages, returns = compute_gae(args, scores.to(agent.device), kl_coef * kl, old_values, mask)
+        unexplained = advantages[mask.bool()].var(correction=0) / (returns[mask.bool()].var(correction=0) + 1e-8)
+        advantages = rewards.whiten(advantages, mask)
+
+        # Update. A group stays in one minibatch, where it shares its encoder pass.
         schedule = min(1.0, step / max(1, args.warmup_steps))
         if args.decay_steps:
-            schedule *= max(0.0, 1 - (step - 1) / args.decay_steps)
-        optimizer.param_groups[0]["lr"] = args.learning_rate * schedule
-        optimizer.param_groups[1]["lr"] = args.value_learning_rate * schedule
-        metrics = ppo_update(args, policy, value_head, optimizer, prefix, completions, scores, kl_coef * kl, rng)
-        metrics |= {"losses/kl": kl.sum(dim=1).mean().item(), "charts/kl_coef": kl_coef}
-        kl_coef = adapt_kl_coef(args, kl_coef, metrics["losses/kl"])
-        updated = time.perf_counter()
+            schedule *= 1 - (step - 1) / args.decay_steps
+        learning_rates = [args.learning_rate * schedule, args.value_learning_rate * schedule]
+        stats: list[dict[str, float]] = []  # of each update
+        for _ in range(args.update_epochs):
+            shuffled = torch.arange(len(completions)).view(-1, args.group_size)[torch.randperm(len(drawn))]
+            for minibatch in shuffled.tensor_split(args.num_minibatches):
+                stats.append(defaultdict(float))
+                total_tokens = int(mask[minibatch].sum())
+                for rows in split_by_tokens(completions, minibatch.flatten().tolist(), args.micro_batch_tokens):
+                    logprobs, values = action_logprobs(agent, [completions[row] for row in rows], args.temperature)
+                    part = rows, slice(logprobs.shape[1])
+                    fixed = old_logprobs[part], old_values[part], advantages[part], returns[part], mask[part]
+                    loss, means = ppo_loss(args, logprobs, values, *fixed, total_tokens)
+                    loss.backward()
+                    means["sampler_gap"] = (logprobs - old_logprobs[part]).abs().sum() / total_tokens
+                    for name, mean in means.items():
+                        stats[-1][name] += mean.item()
+                stats[-1]["grad_norm"] = optimizer_step(args, optimizer, learning_rates)
 
         # Log.
-        metrics |= {f"charts/{name}": value for name, value in describe_completions(completions).items()}
-        metrics |= {f"reward/{key}": column.mean().item() for key, column in parts.items()}
-        metrics |= {
-            "charts/reward": raw.mean().item(),
-            "charts/learning_rate": args.learning_rate * schedule,
-            "time/sampling": sampled - start,
-            "time/sql": scored - sampled,
-            "time/update": updated - scored,
-            "time/rl": updated - start,
-        }
+        compared = reward.view(-1, args.group_size) if args.group_size > 1 else reward[None]
+        metrics = (
+            {f"losses/{name}": fmean(update[name] for update in stats) for name in stats[0]}
+            | {
+                "losses/sampler_gap": stats[0]["sampler_gap"],  # only the first update has the weights that sampled
+                "losses/explained_variance": 1 - unexplained.item(),
+                "losses/kl": kl.sum(dim=1).mean().item(),
+                "charts/reward": reward.mean().item(),
+                "charts/no_signal": (compared == compared[:, :1]).all(dim=1).float().mean().item(),
+                "charts/kl_coef": kl_coef,
+                "charts/learning_rate": learning_rates[0],
+                "time/sampling": sampled - start,
+                "time/sql": scored - sampled,
+                "time/update": time.perf_counter() - scored,
+                "time/rl": time.perf_counter() - start,
+            }
+        )
+        metrics |= {f"charts/{name}": value for name, value in describe(completions).items()}
+        metrics |= {f"reward/{name}": column.mean().item() for name, column in parts.items()}
         bar.set_postfix(reward=metrics["charts/reward"], kl=metrics["losses/kl"])
-        last = step == args.total_steps
-        if val and (last or (args.eval_every and step % args.eval_every == 0)):
-            metrics |= validate(step)
-        log(step, metrics)
-        if "val/score" in metrics and best_step(history) == step:
-            best = {name: tensor.to("cpu", copy=True) for name, tensor in policy.state_dict().items()}
-        if last or (args.save_every and step % args.save_every == 0):
-            save()
+        episodes = [{"question": task.question, "answer": text} for task, text in zip(tasks, texts, strict=True)]
+        finish_step(step, metrics, results.with_rewards(episodes, reward, scores))
+        results.warn_of_no_signal(run.history, explain_ties(metrics))
 
-    policy.load_state_dict(best or policy.state_dict())
-    save_model(run_dir / "model", policy, tokenizer)
-    results = report(args, reward, test, run_dir, history, tracker) if args.report else {}
-    close_run(args, run_dir, tracker)
-    return results
+
+def main(args: Args) -> dict:
+    transformers.logging.disable_progress_bar()
+    go_on = ""  # what to tell the user if the run stops, once it has begun
+    try:
+        with ExitStack() as cleanup:
+            check_args(args)  # The data comes first, so that a mistake in it shows before any model loads.
+            sql.configure(args.sql_workers)
+            reward = choose_reward(args)
+            loaded, val, test = load_data(args)
+            check_model(args, args.model)
+            tokenizer, _ = sql_vocabulary.load_tokenizer(args.model)
+            train = [task for task in loaded if len(encode_prompt(args, tokenizer, task)) <= args.max_input_tokens]
+            if loaded and not train:
+                raise ValueError("every training prompt is over --max-input-tokens; raise it, or choose --tables")
+            score_queries(args, reward, test[:1] * 2, [test[0].gold, ""])  # so that a faulty reward shows now
+            golds = teach(args, tokenizer, train) if train and args.sft_steps else {}
+            run = Run(args, cleanup)
+            print(f"{len(train)} training questions ({len(loaded) - len(train)} more are too long), in {run.dir}")
+            inputs = {"data": sql_tasks.fingerprint([loaded, val, test]), "model": files.digest_model(args.model)}
+            run.load(inputs, references=[task.gold for task in test])
+            if run.finished:
+                return results.print_table(run.dir, PRINTED)
+
+            go_on = run_folder.how_to_go_on(run.dir, args.save, args.report)
+            run.start()
+            if not args.eval_only:
+                train_ppo(args, run, reward, golds, train, val)
+            return report(args, run, reward, test) if args.report else {}
+    except KeyboardInterrupt:
+        sys.exit(f"stopped{go_on}")
+    except (ValueError, OSError, ImportError, torch.OutOfMemoryError, wandb.Error) as error:
+        if go_on and isinstance(error, ValueError):  # a fault in the code, which needs its traceback
+            raise
+        sys.exit(f"error: {' '.join(str(error).split())}{go_on}")
 
 
 def cli() -> None:

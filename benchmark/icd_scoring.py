@@ -9,9 +9,9 @@ import json
 import statistics
 import tempfile
 import time
-from dataclasses import replace
 from typing import Any
 
+import torch
 import transformers
 
 import grpo_pointer_icd as script
@@ -21,7 +21,7 @@ def main(args: script.Args) -> dict[str, Any]:
     transformers.logging.disable_progress_bar()
     data = script.load_data(args)
     index = script.build_index(args, data)
-    pointer, frozen = script.load_pointer(args, index, args.model), script.Frozen(args, str(args.frozen_model))
+    pointer, frozen = script.load_pointer(args, index, args.model), script.load_frozen(args, str(args.frozen_model))
     frozen.load()
     seconds: dict[bool, list[float]] = {True: [], False: []}
     same = []
@@ -29,12 +29,13 @@ def main(args: script.Args) -> dict[str, Any]:
         candidates = {}
         for frozen.packs in True, False:
             with tempfile.TemporaryDirectory() as empty:
-                frozen.args = replace(args, cache_dir=empty)
+                frozen.cache_dir = empty
                 frozen.image_inputs.cache_clear()
+                torch.manual_seed(question)
                 start = time.perf_counter()
-                (group,) = script.collect(args, pointer, frozen, index, [question], data.metric, "benchmark").values()
+                (group,) = script.collect(args, pointer, frozen, index, [question])
                 seconds[frozen.packs].append(time.perf_counter() - start)
-            candidates[frozen.packs] = [part for each in group["pointer_candidates"] for part in each["vqa_R_list"]]
+            candidates[frozen.packs] = [part for each in group.candidates for part in each.by_shots]
         same += [a == b for a, b in zip(*candidates.values(), strict=True)]
     packed, plain = seconds[True][1:], seconds[False][1:]  # the first group warms up
     results = {

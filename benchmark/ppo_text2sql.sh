@@ -8,7 +8,7 @@ python="${PYTHON:-.venv/bin/python}"
 start="${START_DIR:-runs/spider-t5-start}"
 shared=(--data "$spider" --template words --val-size 400 --max-input-tokens 512 --sql-timeout 5)
 
-test -f "$start/checkpoint.pt" || "$python" ppo_text2sql.py "${shared[@]}" --run-dir "$start" --no-report \
+"$python" ppo_text2sql.py "${shared[@]}" --run-dir "$start" --no-report \
     --sft-steps 720 --sft-batch-size 16 --sft-learning-rate 8e-4 --sft-eval-every 120 --micro-batch-tokens 900 \
     --total-steps 0
 

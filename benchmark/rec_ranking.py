@@ -54,9 +54,9 @@ def main(args: script.Args) -> dict[str, Any]:
         result = function(args, model, trie, *given)
         return time.perf_counter() - start, result
 
-    timed(script.rollout, prompts[:64], args.eval_beams, 1.0)  # warms up
+    timed(script.rollout, prompts[:64], args.eval_beams, 1.0, "beam")  # warms up
     budget = min((32, 128, 512), key=lambda budget: timed(generate, prompts[:64], budget)[0])  # the peer's fastest
-    ours, (candidates, _) = timed(script.rollout, prompts, args.eval_beams, 1.0)
+    ours, (candidates, _) = timed(script.rollout, prompts, args.eval_beams, 1.0, "beam")
     theirs, expected = timed(generate, prompts, budget)
     results = {"rows": len(rows), "beams": args.eval_beams, "dtype": str(script.choose_hardware(args)[1])}
     results |= {"seconds": ours, "generate_seconds": theirs, "ratio": theirs / ours}

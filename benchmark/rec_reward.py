@@ -31,7 +31,8 @@ def reward(prompts: list, completions: list, candidate_id: list, history_item_id
 
 if __name__ == "__main__":
     args = script.parse_args(sys.argv[2:])
-    vectors = script.embed_items(args, script.load_data(args)[0])
-    table = np.zeros((max(map(int, vectors)) + 1, len(next(iter(vectors.values())))), np.float32)
-    table[list(map(int, vectors))] = np.stack(list(vectors.values()))
+    texts = script.load_data(args).catalogue.text
+    vectors = script.embed(args.embedding_model, list(texts.values()), script.choose_hardware(args)[0])
+    table = np.zeros((max(map(int, texts)) + 1, vectors.shape[1]), np.float32)
+    table[list(map(int, texts))] = vectors.numpy()
     np.save(sys.argv[1], table)

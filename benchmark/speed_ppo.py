@@ -18,7 +18,7 @@ from benchmark.speed_side import Job, peer_settings, run_side
 def choose_tasks(args: Any) -> list[Any]:
     import ppo_text2sql as script
 
-    return script.draw_tasks(script.load_data(args)[0], 1, args.questions_per_step, "speed", run=1)
+    return script.sql_tasks.draw(script.load_data(args)[0], 1, args.questions_per_step, "speed")
 
 
 def make_job(model: str | None, steps: int, new_tokens: int) -> Job:
@@ -39,7 +39,7 @@ def make_job(model: str | None, steps: int, new_tokens: int) -> Job:
         num_minibatches=2,
         learning_rate=1e-6,
     )
-    tokenizer, _ = script.load_tokenizer(args.model)
+    tokenizer, _ = script.sql_vocabulary.load_tokenizer(args.model)
     prompts = [tokenizer.encode(script.make_prompt(args, task)) for task in choose_tasks(args)]
     device, dtype = script.choose_hardware(args)
     hardware = {"device": device.type, "bf16": dtype == torch.bfloat16}
@@ -50,10 +50,10 @@ def run_ours(job: Job, take_turn: Callable[[], None]) -> None:
     import ppo_text2sql as script
 
     args = script.Args(**job["args"] | {"run_dir": job["folder"]})
-    tasks, sample, update = choose_tasks(args), script.sample, script.ppo_update
-    end = script.load_tokenizer(args.model)[0].eos_token_id
+    tasks, sample, describe = choose_tasks(args), script.sample, script.describe
+    end = script.sql_vocabulary.load_tokenizer(args.model)[0].eos_token_id
 
-    def draw_tasks(*_: Any, **__: Any) -> list[Any]:  # the loop calls this once a step
+    def draw(*_: Any) -> list[Any]:  # the loop calls this once a step
         take_turn()
         return tasks
 
@@ -64,14 +64,13 @@ def run_ours(job: Job, take_turn: Callable[[], None]) -> None:
     def score_queries(*given: Any) -> tuple[torch.Tensor, dict]:
         return torch.arange(len(given[-1])) % 2.0, {}
 
-    def checked_update(*given: Any) -> dict[str, float]:
-        completions = given[5]
+    def check(completions: list) -> dict[str, float]:
         assert {len(completion.actions) for completion in completions} == {args.max_new_tokens}
         assert [completion.source for completion in completions[:: args.group_size]] == job["prompts"]
-        return update(*given)
+        return describe(completions)
 
-    changes: dict[str, Any] = {"draw_tasks": draw_tasks, "sample": sample_without_end, "ppo_update": checked_update}
-    with patch.multiple(script, score_queries=score_queries, **changes):
+    changes: dict[str, Any] = {"sample": sample_without_end, "describe": check, "score_queries": score_queries}
+    with patch.multiple(script, **changes), patch.object(script.sql_tasks, "draw", draw):
         script.main(args)
 
 

@@ -29,12 +29,17 @@ def write(path: Path, writer: Callable[[Path], object]) -> None:
     os.replace(new, path)
 
 
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    text = "".join(line + "\n" for line in lines)
+    write(path, lambda new: new.write_text(text, encoding="utf-8", errors="backslashreplace"))
+
+
 def write_json(path: Path, value: object) -> None:
-    write(path, lambda new: new.write_text(json.dumps(value, indent=2) + "\n"))
+    write_lines(path, [json.dumps(value, indent=2)])
 
 
 def write_jsonl(path: Path, rows: Iterable[object]) -> None:
-    write(path, lambda new: new.write_text("".join(json.dumps(row) + "\n" for row in rows)))
+    write_lines(path, map(json.dumps, rows))
 
 
 def append_jsonl(path: Path, rows: Iterable[object]) -> None:
@@ -52,10 +57,12 @@ def digest(paths: Iterable[Path] = (), value: object = None) -> str:
     return total.hexdigest()[:16]
 
 
-def digest_model(model: str) -> str:
+def digest_model(model: str | None) -> str:
     """The same for the weights and the tokenizer in a folder, or under a Hub name that has been downloaded."""
     from transformers.utils import cached_file  # slow to import, and nothing else here needs it
 
+    if not model:  # a new one, which its flags describe
+        return ""
     folder = Path(str(cached_file(model, "config.json"))).parent
     patterns = "*.safetensors", "pytorch_model*.bin", "*config.json", "tokenizer.json", "*.jinja"
     return digest(sorted(file for pattern in patterns for file in folder.glob(pattern)))

@@ -43,12 +43,16 @@ def group_advantages(rewards: torch.Tensor, *, scale: Scale = "group", clip: flo
     return advantages if clip is None else advantages.clamp(-clip, clip)
 
 
+def z_score(values: torch.Tensor, clip: float | None = None) -> torch.Tensor:
+    return group_advantages(values[None], clip=clip)[0]
+
+
 def whiten(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """Give the values under the mask mean 0 and variance 1. The others become 0."""
     mask = mask.bool()
     whitened = torch.zeros_like(values, dtype=torch.float32)
     if mask.any():
-        whitened[mask] = group_advantages(values[mask][None])[0]
+        whitened[mask] = z_score(values[mask])
     return whitened
 
 

@@ -16,7 +16,7 @@ from common import sql, sql_rewrite, sql_tasks
 from common.sql_tasks import Task
 
 Lesson = Literal[
-    "answer",  # at once
+    "answer",  # at once, where the prompt spells the values
     "look",  # list a column's values, then answer
     "guided",  # the same, but the call is opened for the model: it learns how to look, and is not told when
     "forced",  # answer when told that no call is allowed
@@ -58,6 +58,13 @@ def look_up(db: Path, gold: str, question: str, max_rows: int) -> str | None:
     return None
 
 
+def is_spelled(task: Task) -> bool:
+    """Whether the prompt holds every text that the gold query filters on, so that no look is needed."""
+    prompt = f"{task.question} {task.evidence} {task.schema}"
+    patterns = [rf"(?<!\w){re.escape(text)}(?!\w)" for _, text in _text_filters(sql_rewrite.parse(task.gold))]
+    return all(re.search(pattern, prompt) for pattern in patterns)
+
+
 def corrupt(db: Path, query: str, question: str, rng: random.Random) -> str:
     """The query with a small model's commonest mistake, which SQLite refuses: a name made up from the question."""
     words = re.findall(r"[a-z]{3,}", question.lower()) or ["name"]
@@ -76,6 +83,9 @@ class Course:
     def __init__(self, tasks: list[Task], lessons: Sequence[Lesson], max_rows: int) -> None:
         self.tasks, self.lessons, self.max_rows = tasks, lessons or DEFAULT, max_rows
         self.can_look = [task for task in tqdm(tasks, "lessons", delay=5) if self.look(task, task.gold)]
+        # Beside looks, an answer with no look must need none, or the model would learn to make values up.
+        has_looks = self.can_look and not {"look", "guided"}.isdisjoint(self.lessons)
+        self.can_answer = [task for task in tasks if is_spelled(task)] if has_looks else tasks
         if tasks and not self.can_look:
             print("warning: no gold query filters on text, so the warm start teaches no look", file=sys.stderr)
 
@@ -86,9 +96,11 @@ class Course:
         """Each lesson of a step, counted from 1, with its task and the model's turns."""
         rng = random.Random(f"{seed} step {step}")
         batch = []
-        for task, lesson in zip(sql_tasks.draw(self.tasks, step, size, seed), itertools.cycle(self.lessons)):
-            if lesson in ("look", "guided") and self.can_look and task not in self.can_look:
-                task = rng.choice([other for other in self.can_look if other.db == task.db] or self.can_look)
+        drawn = sql_tasks.draw(self.tasks, step, size, seed, together=4)  # so that a batch shares its schemas
+        for task, lesson in zip(drawn, itertools.cycle(self.lessons)):
+            suited = self.can_look if lesson in ("look", "guided") else self.can_answer
+            if suited and task not in suited:
+                task = rng.choice([other for other in suited if other.db == task.db] or suited)
             batch.append((lesson, task, self.turns(lesson, task, rng)))
         return batch
 

@@ -1,4 +1,4 @@
-"""Respell gold queries for a warm start, in one way that is easy to learn."""
+"""Read queries as trees, and respell gold ones for a warm start, in one way that is easy to learn."""
 
 import re
 from pathlib import Path
@@ -8,13 +8,20 @@ from sqlglot import exp
 
 from common import sql
 
+CLAUSES = (exp.Join, exp.Where, exp.Group, exp.Having, exp.Order, exp.Limit, exp.Distinct, exp.SetOperation)
+
 
 def parse(query: str) -> exp.Expr:
     """The query's tree, or one with nothing in it if sqlglot cannot read what SQLite can."""
     try:
         return sqlglot.parse_one(sql.clean(query), read="sqlite")
-    except sqlglot.errors.SqlglotError:
+    except (sqlglot.errors.SqlglotError, RecursionError):
         return exp.Select()
+
+
+def find_clauses(query: str) -> set[type]:
+    tree = parse(query)
+    return {clause for clause in CLAUSES if tree.find(clause)}
 
 
 def tidy(db: Path, gold: str, schema: dict[str, list[str]]) -> str:

@@ -30,6 +30,16 @@ class Task:
     schema: str = ""  # the text about its database; `add_schemas` fills it in
 
 
+class Sources(NamedTuple):
+    """Where the questions and their databases are, as the flags of the same names give it."""
+
+    data: str | Path
+    eval_data: str | None = None
+    val_data: str | None = None
+    db_root: str | None = None
+    db: str | None = None
+
+
 class Split(NamedTuple):
     file: Path
     db_root: Path
@@ -131,52 +141,53 @@ def hold_out(tasks: list[Task], size: int, seed: int, *, whole_databases: bool) 
     return [task for group in rest for task in group], held
 
 
-def load_splits(settings: Any) -> tuple[list[Task], list[Task], list[Task]]:
-    """Training, validation and reported tasks: those named, else the data set's own, else held out of training.
-
-    `settings` is a script's `Args`; this reads the data flags that all SQL scripts have.
-    """
+def load_splits(sources: Sources, val_size: int, eval_size: int, seed: int, eval_only: bool) -> list[list[Task]]:
+    """Training, validation and reported tasks: those named, else the data set's own, else held out of training."""
+    data, eval_data, val_data, db_root, db = sources
 
     def read(source: str | Path, *names: str) -> list[Task]:
         if not Path(source).is_dir():
-            return load(source, settings.db_root, settings.db)
+            return load(source, db_root, db)
         splits = find_splits(source)
         for name in names:
             if name in splits:
-                return load(splits[name].file, settings.db_root or splits[name].db_root, settings.db)
+                return load(splits[name].file, db_root or splits[name].db_root, db)
         raise ValueError(f"{source}: has no {' or '.join(names)} split")
 
     def choose(tasks: list[Task], size: int) -> list[Task]:
-        chosen = random.Random(settings.data_seed).sample(range(len(tasks)), min(size, len(tasks)))
+        chosen = random.Random(seed).sample(range(len(tasks)), min(size, len(tasks)))
         return [tasks[index] for index in sorted(chosen)]
 
-    data = settings.data or SAMPLE
     own = find_splits(data) if Path(data).is_dir() else {}
-    if settings.eval_data or "dev" in own or "test" in own:
-        test = read(settings.eval_data or data, "dev", "test")
-        train = [] if settings.eval_only else read(data, "train")
+    if eval_data or "dev" in own or "test" in own:
+        test = read(eval_data or data, "dev", "test")
+        train = [] if eval_only else read(data, "train")
     else:
         train = read(data, "train")
-        train, test = hold_out(train, max(1, len(train) // 5), settings.data_seed, whole_databases=False)
+        train, test = hold_out(train, max(1, len(train) // 5), seed, whole_databases=False)
         if not test:
             raise ValueError(f"{data}: too few questions to hold one out; add more, or pass --eval-data")
-    test = choose(test, settings.eval_size or len(test))
-    check_gold(test, settings.sql_timeout)
-    if settings.eval_only:
-        return [], [], test
+    test = choose(test, eval_size or len(test))
+    if eval_only:
+        return [[], [], test]
 
-    if settings.val_data or "val" in own:
-        val = read(settings.val_data or data, "val", "dev")
+    if val_data or "val" in own:
+        val = read(val_data or data, "val", "dev")
     else:
-        size = min(settings.val_size, max(1, len(train) // 5))
-        train, val = hold_out(train, size, settings.data_seed, whole_databases=True)
-    val = choose(val, settings.val_size)
-    check_gold(val, settings.sql_timeout)
-    fit = check_gold(train, settings.sql_timeout, settings.keep_empty_gold)
-    if not fit:
-        raise ValueError(f"{data}: every training question's gold query fails or gives no rows")
-    print(f"training questions left out for a failing or empty gold result: {len(train) - len(fit)}")
-    return fit, val, test
+        train, val = hold_out(train, min(val_size, max(1, len(train) // 5)), seed, whole_databases=True)
+    return [train, choose(val, val_size), test]
+
+
+def check_splits(splits: Sequence[list[Task]], timeout: float, keep_empty: bool) -> list[list[Task]]:
+    """Run every gold query. Those that fail or give no rows leave training, but stay in the other two splits."""
+    train, val, test = splits
+    check_gold(val + test, timeout)
+    fit = check_gold(train, timeout, keep_empty)
+    if train and not fit:
+        raise ValueError("every training question's gold query fails or gives no rows")
+    if train:
+        print(f"training questions left out for a failing or empty gold result: {len(train) - len(fit)}")
+    return [fit, val, test]
 
 
 def check_gold(tasks: list[Task], timeout: float = 30.0, keep_empty: bool = False) -> list[Task]:
@@ -214,34 +225,22 @@ def fingerprint(splits: Sequence[list[Task]]) -> str:
     return files.digest(paths, rows)
 
 
-def draw(tasks: list[Task], step: int, size: int, seed: str) -> list[Task]:
-    """The tasks of a step, counted from 1. Each epoch has its own order, in fours that share a database's schema."""
+def draw(tasks: list[Task], step: int, size: int, seed: str, together: int = 1) -> list[Task]:
+    """The tasks of a step, counted from 1. Each epoch has its own order, with `together` of one database in a row."""
     drawn: list[Task] = []
     while len(drawn) < size:
         epoch, start = divmod((step - 1) * size + len(drawn), len(tasks))
         rng = random.Random(f"{seed} {epoch}")
         order = sorted(rng.sample(tasks, len(tasks)), key=lambda task: str(task.db))
-        fours = [order[at : at + 4] for at in range(0, len(order), 4)]
-        rng.shuffle(fours)
-        drawn += [task for four in fours for task in four][start : start + size - len(drawn)]
+        runs = [order[at : at + together] for at in range(0, len(order), together)]
+        rng.shuffle(runs)
+        drawn += [task for run in runs for task in run][start : start + size - len(drawn)]
     return drawn
-
-
-def _gold_lines(tasks: list[Task]) -> bytes:
-    lines = [re.sub(r"\s", " ", sql.clean(task.gold)) + f"\t{task.db.stem}\n" for task in tasks]
-    return "".join(lines).encode(errors="backslashreplace")
 
 
 def write_for_spider(folder: Path, tasks: list[Task], answers: list[str | None]) -> None:
     """Write the two files that Spider's evaluator reads. It splits at tabs and lines, and needs no line to be empty."""
     predictions = [re.sub(r"\s", " ", sql.clean(answer or "")) or "no answer" for answer in answers]
-    (folder / "gold.sql").write_bytes(_gold_lines(tasks))
-    (folder / "predictions.sql").write_text("\n".join(predictions) + "\n", encoding="utf-8", errors="backslashreplace")
-
-
-def check_reported(folder: Path, tasks: list[Task]) -> None:
-    """Refuse other questions than a run has reported on. A format 1 folder has no fingerprint to tell that by."""
-    if not (folder / "results.json").exists() or not (folder / "gold.sql").exists():
-        return
-    if (folder / "gold.sql").read_bytes().splitlines() != _gold_lines(tasks).splitlines():
-        raise ValueError(f"the data has changed since {folder} was started; use a new --run-dir")
+    golds = [re.sub(r"\s", " ", sql.clean(task.gold)) + f"\t{task.db.stem}" for task in tasks]
+    files.write_lines(folder / "predictions.sql", predictions)
+    files.write_lines(folder / "gold.sql", golds)

@@ -23,7 +23,7 @@ parameters:
     min: 5.0e-05
     max: 1.0e-03
   kl_band:
-    values: [[0.01, 0.05], [1.0, 3.0]]
+    values: [[0.3, 1.0], [1.0, 3.0]]
   scale_rewards:
     values: [group, none]
   temperature:

@@ -17,7 +17,7 @@ from multiturn_fixtures import args, common_args, toy_task  # noqa: F401
 from run_helpers import metrics, read_lines, weights
 
 import grpo_multiturn_sql as script
-from common import sql_scores
+from common import results, sql_scores
 from grpo_multiturn_sql import Args, Outcome
 
 
@@ -126,9 +126,9 @@ def test_a_reward_can_read_the_episode_and_accuracy_still_comes_from_the_match(a
 )
 def test_the_cause_of_three_steps_without_signal_is_named(capsys, cut, no_answer, accuracy, cause):
     dead = {"charts/no_signal": 1, "charts/cut": cut, "charts/no_answer": no_answer, "charts/accuracy": accuracy}
-    sql_scores.warn_of_no_signal([dead, dead, dead | {"charts/no_signal": 0.9}, dead, dead])
+    results.warn_of_no_signal([dead, dead, dead | {"charts/no_signal": 0.9}, dead, dead], "any")
     assert not capsys.readouterr().err
-    sql_scores.warn_of_no_signal([{"step": 0}, dead, dead, dead])
+    results.warn_of_no_signal([{"step": 0}, dead, dead, dead], sql_scores.explain_ties(dead))
     assert cause in capsys.readouterr().err
 
 
@@ -141,13 +141,14 @@ def test_a_dead_run_warns_and_a_run_ends_with_a_question_before_and_after(args, 
     assert "Before RL" in shown and record["output"][0]["messages"][0]["content"] in shown.split("After RL")[1]
 
 
-def test_the_question_shown_is_the_one_that_gained_most_and_cannot_drive_the_terminal():
+def test_the_question_shown_is_the_one_that_gained_most_and_cannot_drive_the_terminal(capsys):
     def record(question, score, text):
         return {"question": question, "scores": {"score": score}, "output": [{"messages": [{"content": text}]}]}
 
     before, after = [record("A", 1, "a"), record("B", 0, "guess")], [record("A", 1, "a"), record("B", 1, "\x1b[2Jlook")]
-    assert sql_scores.show_change(before, after).split("most: ")[1] == (
-        "B\n\nBefore RL, with a score of 0:\nguess\n\nAfter RL, with a score of 1:\n\\x1b[2Jlook"
+    results.print_change({"sft": {"records": before}, "rl": {"records": after}}, sql_scores.show)
+    assert capsys.readouterr().out.split("most: ")[1] == (
+        "B\n\nBefore RL, with a score of 0:\nguess\n\nAfter RL, with a score of 1:\n\\x1b[2Jlook\n"
     )
 
 
@@ -180,7 +181,6 @@ def test_torchrun_on_the_script_itself_is_pointed_to_the_tool(args, monkeypatch)
         ({"learning_rate": math.nan}, "--learning-rate"),
         ({"sft_steps": -1}, "--sft-steps"),
         ({"max_episode_tokens": 10}, "--max-episode-tokens"),
-        ({"keep": "best", "val_size": 0}, "--keep best"),
         ({"device": "abacus"}, "--device abacus"),
     ],
 )

@@ -12,7 +12,7 @@ from conftest import QUESTIONS, make_db, write_questions
 
 from common import sql, sql_tasks
 from common.sql_tasks import Task
-from grpo_multiturn_sql import Args
+from grpo_multiturn_sql import Args, load_data
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_spider_layout(tmp_path):
         assert sql_tasks.load(tmp_path / f"{file}.json")[0].db == db
     splits = sql_tasks.find_splits(tmp_path)
     assert splits["test"] == (tmp_path / "test.json", tmp_path / "test_database")
-    train, _, test = sql_tasks.load_splits(Args(data=str(tmp_path)))
+    train, _, test = load_data(Args(data=str(tmp_path)))
     assert (train[0].db.stem, test[0].db.stem) == ("train_spider", "dev")
 
 
@@ -89,7 +89,7 @@ def test_bird_layout(tmp_path):
     db = make_db(tmp_path / "dev_20240627/dev_databases/pets/pets.sqlite")
     for file in "train/train.json", "dev_20240627/dev.json":
         (tmp_path / file).write_text(json.dumps([row]))
-    train, _, test = sql_tasks.load_splits(Args(data=str(tmp_path)))
+    train, _, test = load_data(Args(data=str(tmp_path)))
     assert test == [Task("q", db, "SELECT 1", "a hint", "simple", "bird")]
     assert train[0].db.parent.parent.name == "train_databases"
 
@@ -97,25 +97,25 @@ def test_bird_layout(tmp_path):
 def test_our_splits_share_no_question_and_follow_the_data_seed(db):
     questions = [(text, f"SELECT {n}") for n in range(30) for text in (f"number {n}?", f"Number  {n}?")]
     args = Args(data=str(write_questions(db.parent / "q.json", questions)))
-    splits = sql_tasks.load_splits(args)
+    splits = load_data(args)
     golds = [{task.gold for task in tasks} for tasks in splits]
     assert all(golds) and sum(map(len, golds)) == len(set.union(*golds)) == 30
-    assert sql_tasks.load_splits(replace(args, seed=5)) == splits != sql_tasks.load_splits(replace(args, data_seed=5))
-    assert sql_tasks.load_splits(replace(args, eval_only=True))[2] == splits[2]
+    assert load_data(replace(args, seed=5)) == splits != sql_tasks.load_splits(replace(args, data_seed=5))
+    assert load_data(replace(args, eval_only=True))[2] == splits[2]
 
 
 def test_failing_and_empty_gold_queries_leave_training_only(db, capsys):
     questions = [QUESTIONS[0], ("broken", "SELECT nope"), ("empty", "SELECT 1 WHERE 0")]
     file = str(write_questions(db.parent / "q.json", questions))
     args = Args(data=file, eval_data=file, val_size=0)
-    train, _, test = sql_tasks.load_splits(args)
+    train, _, test = load_data(args)
     assert [task.question for task in train] == ["How many pets?"] and len(test) == 3
     assert "'broken' fails on pets.sqlite: no such column: nope" in capsys.readouterr().out
-    assert len(sql_tasks.load_splits(replace(args, keep_empty_gold=True))[0]) == 2
+    assert len(load_data(replace(args, keep_empty_gold=True))[0]) == 2
 
 
 def test_spider_validates_on_whole_databases(spider):
-    train, val, test = sql_tasks.load_splits(Args(data=str(spider), val_size=200))
+    train, val, test = load_data(Args(data=str(spider), val_size=200))
     assert (len(val), len(test)) == (200, 972)
     assert not {task.db for task in train} & {task.db for task in val + test}
 

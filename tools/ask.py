@@ -16,6 +16,7 @@ import tyro
 import grpo_multiturn_sql
 import ppo_text2sql
 from common import sql, sql_tasks, tables
+from common.completions import Completion
 
 
 class Reply(NamedTuple):
@@ -40,11 +41,11 @@ def translate(args: Any, task: sql_tasks.Task) -> tuple[list[dict[str, str]], st
     script = ppo_text2sql
     style = script.schema_style(args)
     ((task,),) = sql_tasks.add_schemas([[task]], args.tables, args.schema_values, args.schema_notes, style)
-    model, tokenizer = script.load_model(args.model, *script.choose_hardware(args))
-    completion = script.Completion(tokenizer.encode(script.make_prompt(args, task)))
+    agent = script.load_agent(args, args.model)
+    completion = Completion(script.encode_prompt(args, agent.tokenizer, task))
     if len(completion.source) > args.max_input_tokens:
         raise ValueError(f"the schema and the question take more than the run's {args.max_input_tokens} tokens")
-    (query,) = script.rollout(args, model, script.make_value_head(model), tokenizer, [completion], None)
+    (query,) = script.rollout(args, agent, [completion], 0.0)
     return [{"role": "assistant", "content": query}], query or None
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from common import tables
 from common.rewards import paired_gain
-from grpo_multiturn_sql import FORMAT_VERSION
+from common.run_folder import FORMAT_VERSION
 
 # These change nothing in what a run learns, so runs that differ in them alone are one group's seeds.
 INCIDENTAL = {

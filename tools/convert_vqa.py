@@ -5,7 +5,6 @@
 The images stay where they are, and the file names them by a relative path.
 """
 
-import json
 import os
 import re
 import sys
@@ -15,8 +14,7 @@ from typing import Any
 
 import tyro
 
-import grpo_pointer_icd as script
-from common import tables
+from common import files, tables
 
 
 @dataclass
@@ -70,7 +68,7 @@ def main(settings: Settings) -> None:
         if settings.output.exists():
             raise ValueError(f"{settings.output} exists; choose a new file")
         rows = convert(settings)
-        script.write_lines(settings.output, map(json.dumps, rows))
+        files.write_jsonl(settings.output, rows)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     print(f"{settings.output}: {len(rows)} questions")

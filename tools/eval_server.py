@@ -99,7 +99,7 @@ def play(settings: Settings, args: script.Args, task: Task, file: Path) -> scrip
 def open_run(settings: Settings, args: script.Args, tasks: list[Task], cleanup: contextlib.ExitStack) -> script.Run:
     """As in the script, and the extra fields must stay the same too. The server's address may change."""
     run = script.Run(args, cleanup)
-    run.load({"data": sql_tasks.fingerprint([tasks])})
+    run.load({"data": sql_tasks.fingerprint([tasks])}, references=[])  # `play` checks each saved prompt
     file, extra = run.dir / "scored" / "extra_body.json", tables.parse_object("--extra-body", settings.extra_body)
     if file.exists() and tables.read_object(file) != extra:
         raise ValueError(f"{run.dir} was started with another --extra-body; keep that, or use a new --run-dir")
@@ -149,13 +149,12 @@ def evaluate(settings: Settings, cleanup: contextlib.ExitStack) -> dict[str, Any
     if groups:
         records = script.in_threads(args, lambda group: sql_scores.judge(group, args.twins, args.sql_timeout), groups)
         seconds = sum(tables.read_object(file)["seconds"] for file in folder.glob("*.json"))
-        scored = sql_scores.summarise(groups, records, seconds)
+        scored: dict = sql_scores.summarise(groups, records) | {"seconds": seconds}
         for name in "length", "entropy", "too_long":
             del scored["summary"][name]
         files.write_json(run_dir / "scored" / "model.json", scored)
         sql_tasks.write_for_spider(run_dir, [group[0].task for group in groups], [group[0].answer for group in groups])
-        run.write_results(sql_scores.collect({"model": scored}, [], tasks[0].rule) | {"failed": failed}, records)
-        results = sql_scores.print_results(run_dir)
+        results = run.write_results({"model": scored}, metric="execution_accuracy", rule=tasks[0].rule, failed=failed)
     if groups and count > 1 and all(episode.messages == group[0].messages for group in groups for episode in group):
         print(
             f"warning: each question's {count} trajectories are the same, so the server may not sample", file=sys.stderr

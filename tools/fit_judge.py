@@ -26,7 +26,8 @@ import tyro
 from tqdm import tqdm
 
 import ppo_detox as script
-from common import tables
+from common import files, tables
+from common.detox_tasks import Task, read_tasks, words
 
 Row = tuple[str, int]
 LABELS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1}
@@ -101,11 +102,11 @@ def read_rows(settings: Settings, path: Path) -> list[Row]:
     return rows
 
 
-def pair_rows(tasks: list[script.Task]) -> list[Row]:
+def pair_rows(tasks: list[Task]) -> list[Row]:
     """Each source, and its first rewrite that changes a word."""
     rows = []
     for task in tasks:
-        rewrites = [text for text in task.references if script.words(text) != script.words(task.source)]
+        rewrites = [text for text in task.references if words(text) != words(task.source)]
         rows += [(task.source, 1), (rewrites[0], 0)] if rewrites else []
     return rows
 
@@ -117,15 +118,15 @@ def load_data(settings: Settings) -> tuple[list[Row], list[Row]]:
         sources, val, _ = script.load_data(args)
         train, held = (
             pair_rows(sources),
-            pair_rows(script.read_tasks(settings.eval_data) if settings.eval_data else val),
+            pair_rows(read_tasks(settings.eval_data) if settings.eval_data else val),
         )
     elif settings.eval_data:
         train, held = read_rows(settings, settings.data), read_rows(settings, settings.eval_data)
     else:
         train = read_rows(settings, settings.data)
         held = random.Random(settings.data_seed).sample(train, math.ceil(len(train) / 10))
-    held_texts = {script.words(text) for text, _ in held}
-    train = [row for row in train if script.words(row[0]) not in held_texts]
+    held_texts = {words(text) for text, _ in held}
+    train = [row for row in train if words(row[0]) not in held_texts]
     train = random.Random(settings.data_seed).sample(train, len(train))[: settings.train_size or None]
     if not held or len({label for _, label in train}) < 2:
         raise ValueError(f"{settings.data}: needs training rows of both labels, and some rows to hold out")
@@ -189,12 +190,12 @@ def main(settings: Settings) -> dict[str, Any]:
         sys.exit("error: " + " ".join(str(error).split()))
 
     fit(settings, model, tokenizer, train, dtype)
-    script.save_model(settings.output, model, tokenizer)
+    files.write(settings.output, lambda new: (model.save_pretrained(new), tokenizer.save_pretrained(new)))
     probabilities = script.load_judge(str(settings.output), "label_1", device, dtype)([text for text, _ in held])
     results: dict[str, Any] = score([label for _, label in held], (probabilities >= 0.5).int().tolist())
     print("on {} held-out rows: accuracy {accuracy:.3f}, Matthews {matthews:.3f}".format(len(held), **results))
     results |= {"n": len(held), "trained_on": len(train), "settings": asdict(settings)}
-    script.write_lines(settings.output / "fit.json", [json.dumps(results, indent=2, default=str)])
+    files.write_lines(settings.output / "fit.json", [json.dumps(results, indent=2, default=str)])
     return results
 
 

@@ -24,7 +24,7 @@ import tyro
 from torch import Tensor
 
 import grpo_rec as script
-from common import tables
+from common import files, tables
 
 COLUMNS = {"user": ["user", "user_id"], "item": ["item", "item_id"], "time": ["time", "timestamp", "date"]}
 COLUMNS |= {"title": ["title", "text"]}
@@ -164,10 +164,10 @@ def make_ids(settings: Settings, vectors: Tensor) -> list[list[str]]:
 
 def write_folder(folder: Path, items: list[dict], ids: list[list[str]], vectors: Tensor, splits: dict) -> None:
     titles, sids = [" ".join(item["title"].split()) for item in items], ["".join(tokens) for tokens in ids]
-    script.write_json(folder / "index" / "data.index.json", dict(enumerate(ids)))
-    script.write_json(folder / "index" / "data.item.json", dict(enumerate(items)))
+    files.write_json(folder / "index" / "data.index.json", dict(enumerate(ids)))
+    files.write_json(folder / "index" / "data.item.json", dict(enumerate(items)))
     np.save(folder / "index" / "data.embeddings.npy", vectors.numpy())
-    script.write_lines(
+    files.write_lines(
         folder / "info" / "data.txt", (f"{sids[n]}\t{tables.as_text(titles[n])}\t{n}" for n in range(len(ids)))
     )
     for name, events in splits.items():
@@ -197,7 +197,7 @@ def main(settings: Settings) -> None:
         texts = [f"{item['title']} {item['description']}".strip() for item in items]
         vectors = script.embed(settings.embedding_model, texts, device)
         ids = make_ids(settings, vectors)
-        script.write_file(settings.output, lambda new: write_folder(new, items, ids, vectors, splits))
+        files.write(settings.output, lambda new: write_folder(new, items, ids, vectors, splits))
     except (ValueError, OSError) as error:
         sys.exit("error: " + " ".join(str(error).split()))
     sizes = ", ".join(f"{len(splits[name])} {name}" for name in ("train", "valid", "test"))

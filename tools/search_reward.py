@@ -25,6 +25,7 @@ from typing import Any
 import tyro
 
 import ppo_text2sql as script
+from common import files, tables
 from tools.chat_client import complete
 
 BRIEF = """Write a reward function for training a text-to-SQL model with PPO. It is judged by the trained model's
@@ -128,9 +129,9 @@ def try_reward(settings: Settings, args: script.Args, name: str, reward_file: st
             shown = [key for key in rows[0] if key.startswith(("charts/reward", "reward/"))]
             record["curves"] = {key: [round(row[key], 3) for row in rows[:: len(rows) // 10 + 1]] for key in shown}
             record["score"] = rows[-1]["val/score"]
-        script.write_json(record_file, record)
+        files.write_json(record_file, record)
     shutil.rmtree(run_dir, ignore_errors=True)  # the weights of a short run are not worth their space
-    return script.read_json(record_file)
+    return tables.read_object(record_file)
 
 
 def rank(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -156,7 +157,7 @@ def search(settings: Settings) -> None:
         raise ValueError("this tool runs code that a language model wrote; pass --run-generated-code to agree to that")
     for name in ("rounds", "candidates", "time_limit", "memory_limit"):
         if not 0 < getattr(settings, name) < 1e9:
-            raise ValueError(f"{script.flag(name)} must be above 0")
+            raise ValueError(f"--{name.replace('_', '-')} must be above 0")
     if not settings.url.startswith(("http://", "https://")):
         raise ValueError(f"--url {settings.url} must start with http:// or https://")
     args = replace(script.parse_args(shlex.split(settings.flags)), report=False, track=False, eval_every=0)
@@ -165,14 +166,14 @@ def search(settings: Settings) -> None:
     folder = settings.folder
     fixed = {"flags": asdict(args), "candidates": settings.candidates}
     if (folder / "search.json").exists():
-        saved = script.read_json(folder / "search.json")
+        saved = tables.read_object(folder / "search.json")
         saved["flags"] = asdict(script.Args()) | saved["flags"]
         if changed := [name for name in fixed if saved[name] != fixed[name]]:
             raise ValueError(f"{folder} was started with other --{changed[0]}; keep them, or use a new --folder")
 
     if subprocess.run(command(replace(args, total_steps=0, run_dir=str(folder / "start")))).returncode:
         raise ValueError("the warm start failed")
-    script.write_json(folder / "search.json", {"format_version": 1} | fixed)
+    files.write_json(folder / "search.json", {"format_version": 1} | fixed)
     start_score = read_metrics(folder / "start")[-1]["val/score"]
     built_in = try_reward(settings, args, "built_in", None)
     if built_in["error"]:  # then every candidate would fail too, through no fault of its own
@@ -185,7 +186,7 @@ def search(settings: Settings) -> None:
         for number in range(1, settings.candidates + 1):
             file = folder / f"round{round_number}_{number}.py"
             if not file.exists():
-                script.write_lines(file, ask(settings, prompt).splitlines())
+                files.write_lines(file, ask(settings, prompt).splitlines())
             records.append(try_reward(settings, args, file.stem, str(file)))
             print(f"{file.stem}: {records[-1]['error'] or records[-1]['score']!r}", flush=True)
 

@@ -29,7 +29,7 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from common import files, sql, sql_tasks
+from common import files, sql
 from common.sql_episodes import Episode
 
 RANK, PROCESSES = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets these
@@ -199,7 +199,7 @@ def log_step(original: Callable, run: Any, *given: Any) -> None:
     run.stopping = any(gather([run.asked_to_stop]))
 
 
-def save_checkpoint(original: Callable, run: Any, **state: dict) -> None:
+def save_run(original: Callable, run: Any, save_model: Callable, **state: dict) -> None:
     """Whole tensors, so that any number of processes can resume from it."""
 
     @torch.no_grad()
@@ -209,7 +209,7 @@ def save_checkpoint(original: Callable, run: Any, **state: dict) -> None:
         value = whole(value)
         return value.detach().cpu() if RANK == 0 else None
 
-    on_first(original, run, **collect(state))
+    original(run, save_model, **collect(state if run.args.save else {}))  # the first process does its writing
 
 
 # ----------------------------------------------------------------------------------------------------------------- Main
@@ -233,9 +233,8 @@ def load_script(path: Path) -> None:
     stand_in(script.Run, "__init__", open_run)
     stand_in(script.Run, "start", start_run)
     stand_in(script.Run, "log", log_step)
-    stand_in(script.Run, "save_checkpoint", save_checkpoint)
+    stand_in(script.Run, "save", save_run)
     stand_in(script, "load_data", on_first)
-    stand_in(sql_tasks, "write_for_spider", on_first)
     for name in "write", "append_jsonl", "digest":
         stand_in(files, name, on_first)
 

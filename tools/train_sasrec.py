@@ -19,6 +19,7 @@ import tyro
 from tqdm import tqdm
 
 import grpo_rec as script
+from common import files, rec_tasks
 
 
 @dataclass
@@ -66,7 +67,7 @@ def evaluate(
     for start in range(0, len(rows), 256):
         logits = script.sasrec_logits(model.eval(), tokens, [row.history for row in rows[start : start + 256]])
         rankings += [[items[index] for index in best] for best in logits[:, 1:].topk(depth).indices.tolist()]
-    return script.measure(args, catalogue, rows, rankings)[0]
+    return rec_tasks.measure(catalogue, rows, rankings, args.ks)["summary"]
 
 
 def train_epoch(settings: Settings, model: Any, optimizer: Any, tokens: dict[str, int], rows: list[script.Row]) -> None:
@@ -123,10 +124,10 @@ def main(settings: Settings) -> dict[str, Any]:
 
     def write(folder: Path) -> None:
         model.save_pretrained(folder)
-        script.write_json(folder / "items.json", tokens)
-        script.write_json(folder / "fit.json", results | {"settings": asdict(settings) | {"output": None}})
+        files.write_json(folder / "items.json", tokens)
+        files.write_json(folder / "fit.json", results | {"settings": asdict(settings) | {"output": None}})
 
-    script.write_file(settings.output, write)
+    files.write(settings.output, write)
     return results
 
 

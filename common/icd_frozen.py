@@ -1,0 +1,163 @@
+"""Get a frozen model's greedy answers to prompts that share their demonstrations: the pointer's environment."""
+
+import json
+import re
+import sys
+from collections.abc import Callable
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+from common import icd_cache
+from common.icd_tasks import Example, open_image
+
+PACKABLE = ("llama", "qwen2", "idefics3")  # architectures tested on packed rows; others use a plain `generate`
+
+
+@cache
+def _control_tokens(tokenizer: PreTrainedTokenizerBase) -> re.Pattern:
+    controls = [re.escape(token.content) for token in tokenizer.added_tokens_decoder.values() if token.special]
+    return re.compile("|".join(controls) or "(?!)")
+
+
+def as_text(reader: PreTrainedTokenizerBase | ProcessorMixin, text: str) -> str:
+    """For a prompt. A space spoils a control token, and a line break would end an answer."""
+    controls = _control_tokens(getattr(reader, "tokenizer", reader))
+    return " ".join(controls.sub(lambda token: " ".join(token[0]), text).split())
+
+
+class Frozen:
+    """The model that answers. It is loaded when an answer is first missing from the cache."""
+
+    def __init__(
+        self,
+        name: str,
+        make_prompt: Callable[[Any, list[Example], Example], str],  # from its reader, demonstrations and a question
+        device: torch.device,
+        dtype: torch.dtype,
+        cache_dir: str,
+        max_prompt_tokens: int,
+        max_new_tokens: int,
+        row_tokens: int,  # a packed row takes no more prompts once it is this long
+    ) -> None:
+        self.name, self.make_prompt, self.device, self.dtype = name, make_prompt, device, dtype
+        self.cache_dir, self.max_new_tokens, self.row_tokens = cache_dir, max_new_tokens, row_tokens
+        self.config = transformers.AutoConfig.from_pretrained(name)
+        self.sees, self.packs = hasattr(self.config, "vision_config"), self.config.model_type in PACKABLE
+        reader: Any = transformers.AutoProcessor if self.sees else transformers.AutoTokenizer
+        self.reader = reader.from_pretrained(name)
+        self.tokenizer = getattr(self.reader, "tokenizer", self.reader)
+        if self.sees:  # one tile an image; with five images in a prompt, more would fill the context
+            self.reader.image_processor.do_image_splitting = False
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", sys.maxsize)
+        self.limit = min(max_prompt_tokens, limit - max_new_tokens)
+        self.context = ["answer", icd_cache.identify(name), device.type, str(dtype), max_new_tokens, self.limit]
+        self.model: Any = None
+        self.image_inputs = lru_cache(maxsize=2048)(self.encode_image)
+
+    def answer(self, prompts: list[list[Example]]) -> list[str | None]:
+        """The output after each list of demonstrations and a last, open question. None if that is too long."""
+        texts = [self.make_prompt(self.reader, rows[:-1], rows[-1]) for rows in prompts]
+        jobs = {}
+        keys = [json.dumps([text, [row.image_hash for row in rows]]) for text, rows in zip(texts, prompts, strict=True)]
+        for key, text, rows in zip(keys, texts, prompts, strict=True):
+            jobs[key] = text, [row.image for row in rows if row.image]
+
+        def compute(batch: list[str]) -> list[bytes]:
+            self.load()
+            generate = self.generate_packed if self.packs else self.generate_plain
+            return [json.dumps(output).encode() for output in generate([jobs[key] for key in batch])]
+
+        return list(map(json.loads, icd_cache.remember(self.cache_dir, self.context, keys, compute)))
+
+    def load(self) -> None:
+        if self.model is None:
+            kind: Any = transformers.AutoModelForImageTextToText if self.sees else transformers.AutoModelForCausalLM
+            self.model = kind.from_pretrained(self.name, dtype=self.dtype).to(self.device).eval()
+            pieces = self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
+            ends = [self.tokenizer.eos_token_id, *np.ravel(self.model.generation_config.eos_token_id).tolist()]
+            self.stops = {token for token, piece in enumerate(pieces) if "\n" in piece} | set(ends) - {None}
+            greedy = {"max_new_tokens": self.max_new_tokens, "eos_token_id": sorted(self.stops), "pad_token_id": 0}
+            self.model.generation_config = transformers.GenerationConfig(**greedy)
+
+    def generate_plain(self, jobs: list[tuple[str, list[Path]]]) -> list[str | None]:
+        outputs: list[str | None] = []
+        for text, files in jobs:
+            images = {"images": list(map(open_image, files))} if files else {}
+            inputs = self.reader(text=text, **images, add_special_tokens=not self.sees, return_tensors="pt")
+            length = inputs["input_ids"].shape[1]
+            if length > self.limit:
+                outputs.append(None)
+                continue
+            output = self.model.generate(**inputs.to(self.model.device))
+            outputs.append(self.tokenizer.decode(output[0, length:], skip_special_tokens=True))
+        return outputs
+
+    def encode_image(self, file: Path) -> Tensor:
+        """The input embeddings that take the place of the image token."""
+        inputs = self.reader(text=self.reader.image_token, images=[open_image(file)], add_special_tokens=False)
+        ids = torch.tensor(np.array(inputs["input_ids"])).to(self.model.device)
+        pixels = torch.tensor(np.array(inputs["pixel_values"])).to(self.model.device)
+        embeddings = self.model.get_input_embeddings()(ids[0])
+        embeddings[ids[0] == self.reader.image_token_id] = self.model.get_image_features(pixels).pooler_output[0]
+        return embeddings
+
+    @torch.no_grad()
+    def generate_packed(self, jobs: list[tuple[str, list[Path]]]) -> list[str | None]:
+        """Prompts are packed as a prefix tree. A token is a number, or a row of an image's embeddings."""
+        outputs: list[str | None] = [None] * len(jobs)
+        trees: list[dict[tuple, int]] = [{}]  # from (parent's slot, token) to slot
+        paths: list[dict[int, list[int]]] = [{}]
+        for number, (text, files) in enumerate(jobs):
+            tokens, images = [], iter(files)
+            for token in self.tokenizer.encode(text, add_special_tokens=not self.sees):
+                if self.sees and token == self.reader.image_token_id:
+                    file = next(images)
+                    tokens += [(file, row) for row in range(len(self.image_inputs(file)))]
+                else:
+                    tokens.append(token)
+            if len(tokens) > self.limit:
+                continue
+            if len(trees[-1]) >= self.row_tokens:
+                trees.append({})
+                paths.append({})
+            path = [-1]
+            for token in tokens:
+                path.append(trees[-1].setdefault((path[-1], token), len(trees[-1])))
+            paths[-1][number] = path[1:]
+        for tree, batch in zip(trees, paths, strict=True):
+            written = self.decode([token for _, token in tree], list(batch.values())) if batch else []
+            for number, ids in zip(batch, written, strict=True):
+                outputs[number] = self.tokenizer.decode(ids, skip_special_tokens=True)
+        return outputs
+
+    def decode(self, tokens: list, paths: list[list[int]]) -> list[list[int]]:
+        """Greedy tokens after each path through the slots of one packed row."""
+        table, device = self.model.get_input_embeddings().weight, self.model.device
+        inputs = torch.stack([table[t] if isinstance(t, int) else self.image_inputs(t[0])[t[1]] for t in tokens])
+        seen = torch.zeros(len(paths), len(tokens), dtype=torch.bool, device=device)
+        for number, path in enumerate(paths):
+            seen[number, path] = True
+        visible = seen[seen.int().argmax(dim=0)].tril()  # a slot sees the earlier ones of any path through it
+        written: list[list[int]] = [[] for _ in paths]
+        running, last, past = list(range(len(paths))), [path[-1] for path in paths], transformers.DynamicCache()
+        for _ in range(self.max_new_tokens):
+            mask = torch.where(visible, 0.0, -torch.inf).to(inputs.dtype)[None, None]
+            layout = {"attention_mask": mask, "position_ids": visible.sum(dim=1)[None] - 1}
+            hidden = self.model.base_model(inputs_embeds=inputs[None], **layout, cache=past, use_cache=True)[0]
+            chosen = self.model.get_output_embeddings()(hidden[0, last]).argmax(dim=1).tolist()
+            for number, token in zip(running, chosen, strict=True):
+                written[number].append(token)
+            going = [row for row, token in enumerate(chosen) if token not in self.stops]
+            if not going:
+                break
+            running, last = [running[row] for row in going], list(range(len(going)))
+            inputs = table[[chosen[row] for row in going]]
+            visible = seen = torch.cat([seen[going], torch.eye(len(going), dtype=torch.bool, device=device)], dim=1)
+        return written
