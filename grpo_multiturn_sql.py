@@ -51,6 +51,7 @@ SYSTEM_PROMPT = """Answer the question with one SQLite query. Explore the databa
 Whenever you learn something, reason in <think></think> tags. Then give the final query in <answer></answer> tags."""
 FINAL_REQUEST = "No more tool calls. Give your best query now in <answer></answer> tags."
 BAD_CALL = 'the call must be {"name": "execute_sql", "arguments": {"sql_query": "..."}} in <tool_call></tool_call> tags'
+SMALL_PASS = 30_000_000  # tokens x width x layers; below it, a pass's activations take under 2 GB and are kept
 DIVERGED = "error: training diverged; start a new run with a lower --learning-rate or --sft-learning-rate"
 
 
@@ -185,7 +186,7 @@ class Args:
     micro_batch_tokens: int = 1024
     """tokens in one training pass, after its first episode; it changes memory, not the gradient"""
     activation_checkpointing: bool = True
-    """run each layer again in the backward pass rather than keep its activations: less memory, a slower update"""
+    """in a large pass, run each layer again for its gradient rather than keep its activations: less memory, slower"""
     rollout_tokens: int = 8192
     """tokens that the sampler may hold at once, after its first episode"""
 
@@ -464,6 +465,8 @@ def optimizer_step(args: Args, optimizer: Optimizer, learning_rate: float) -> fl
 def evaluate(args: Args, model: PreTrainedModel, chat: Chat, tasks: list[Task], samples: int = 0) -> dict:
     """Play each question `samples` times, or with none once greedily. Returns a summary and the records."""
     groups = [[start_episode(args, chat, task) for _ in range(samples or 1)] for task in tasks]
+    if model.device.type == "cpu" and not samples:  # lone episodes share little, so there short rows are faster
+        args = replace(args, rollout_tokens=args.rollout_tokens // 4)
     torch.manual_seed(args.seed)
     rollout(args, model, chat, [episode for group in groups for episode in group], args.temperature if samples else 0)
     records = in_threads(args, lambda group: sql_scores.judge(group, args.twins, args.sql_timeout), groups)
@@ -552,9 +555,15 @@ def load_policy(args: Args, source: str | Path, saved: dict) -> tuple[PreTrained
         torch.manual_seed(args.seed)
         config = peft.LoraConfig(r=args.lora_rank, lora_alpha=2 * args.lora_rank, target_modules="all-linear")
         peft.inject_adapter_in_model(config, policy).eval()
-    for layer in policy.modules():  # the switch in transformers needs training mode, which would turn dropout on
-        if args.activation_checkpointing and isinstance(layer, transformers.GradientCheckpointingLayer):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    layers = [layer for layer in policy.modules() if isinstance(layer, transformers.GradientCheckpointingLayer)]
+
+    def run_layer(forward: Callable, hidden: Tensor, *rest: object, **options: object) -> Tensor:
+        is_small = hidden.numel() * len(layers) < SMALL_PASS
+        return (forward if is_small else partial(checkpoint, forward, use_reentrant=False))(hidden, *rest, **options)
+
+    if args.activation_checkpointing:  # the switch in transformers needs training mode, which would turn dropout on
+        for layer in layers:
+            layer.forward = partial(run_layer, layer.forward)
     policy.load_state_dict(saved.pop("policy", {}), strict=False)
     optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=0.0, fused=True)
     for name, moments in saved.pop("optimizer", {}).items():

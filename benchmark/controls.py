@@ -26,7 +26,7 @@ from tools import run_grid
 
 ROOT = Path(__file__).parents[1]
 DEMOS: dict[str, list[str]] = {  # with any flags that a demo needs
-    "grpo_multiturn_sql": [],
+    "grpo_multiturn_sql": ["--precision=fp32"],
     "ppo_text2sql": [],
     "ppo_detox": [],
     "grpo_rec": [],

@@ -10,8 +10,9 @@ python="${PYTHON:-.venv/bin/python}"
 for seed in 1 2 3; do
     run="runs/controls/grpo_multiturn_sql-$seed"
     # What the tool is worth: the trained model without it.
-    "$python" grpo_multiturn_sql.py --run-dir "$run-no-tool" --model "$run/model" --eval-only --max-turns 0
+    "$python" grpo_multiturn_sql.py --run-dir "$run-no-tool" --model "$run/model" --eval-only --max-turns 0 \
+        --precision fp32
     # A warm start that is told to look wherever there is a value to look up, and no RL.
     "$python" grpo_multiturn_sql.py --run-dir "$run-always-looks" --seed "$seed" --total-steps 0 \
-        --sft-lessons look look look answer
+        --precision fp32 --sft-lessons look look look answer
 done

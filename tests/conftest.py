@@ -2,6 +2,7 @@ import json
 import os
 import re
 import sqlite3
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -61,6 +62,13 @@ def write_shop(folder, rows=(([0], 1), ([1, 2], 3), ([4], 5)), name="shop"):
 def fresh_pool():
     yield
     sql.configure()
+
+
+@pytest.fixture(autouse=True)
+def checkpoint_every_pass(monkeypatch):
+    """Or a tiny model would never take the path that a real one does."""
+    if script := sys.modules.get("grpo_multiturn_sql"):
+        monkeypatch.setattr(script, "SMALL_PASS", 0)
 
 
 @pytest.fixture

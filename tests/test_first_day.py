@@ -58,8 +58,8 @@ def test_a_sweep_trial_starts_from_the_shared_warm_start_and_sends_no_text(name,
     rows = metrics(replace(args, run_dir=trial))
     assert rows[0]["step"] == 0 and rows[0]["val/score"] == metrics(start)[-1]["val/score"]
     assert sweep["metric"] == {"name": "val/score", "goal": "maximize"} and "val/score" in rows[-1]
-    left = {path.name for path in trial.iterdir()} - {".lock", "episodes.jsonl"}
-    assert left == {"config.json", "script.py", "metrics.jsonl", "wandb"}
+    left = {path.name for path in trial.iterdir()} - {".lock"}
+    assert left == {"config.json", "script.py", "metrics.jsonl", "episodes.jsonl", "wandb"}
     assert b"val/score" in sent(trial) and SECRET.encode() not in sent(trial)
 
     script.main(replace(args, log_samples=True, report=True, run_dir="shown"))
@@ -80,7 +80,7 @@ def test_the_wheel_holds_every_script_s_command_sample_and_tool(tmp_path):
     commands = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
     assert commands == {name.replace("_", "-"): f"{name}:cli" for name in SCRIPTS}
 
-    run = "import grpo_rec; print(grpo_rec.SAMPLE); raise SystemExit(grpo_rec.cli())"
+    run = "import grpo_rec; print(grpo_rec.rec_tasks.SAMPLE); raise SystemExit(grpo_rec.cli())"
     command = [sys.executable, "-c", run, "--sft-steps=1", "--total-steps=1", "--eval-size=5", "--val-size=5"]
     env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     printed = subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
@@ -108,8 +108,8 @@ def test_ask_shows_what_evaluation_saw(name, small, capsys):
 
 @pytest.mark.parametrize(("template", "shown"), [("words", "owner: id name"), ("names", "owner(id,name")])
 def test_ask_shows_the_schema_as_the_run_s_template_does(template, shown, tiny_seq2seq, db, monkeypatch):
-    def echo(args, model, value_head, tokenizer, completions, rng):
-        return [tokenizer.decode(completions[0].source)]
+    def echo(args, agent, completions, temperature):
+        return [agent.tokenizer.decode(completions[0].source)]
 
     monkeypatch.setattr(ask.ppo_text2sql, "rollout", echo)
     args = ask.ppo_text2sql.Args(model=tiny_seq2seq["t5"], template=template)

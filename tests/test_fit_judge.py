@@ -48,7 +48,7 @@ def test_a_bad_file(settings, content, message):
 
 
 def test_pairs_come_from_the_scripts_training_split_alone(settings):
-    data = script.SAMPLE / "train.tsv"
+    data = script.detox_tasks.SAMPLE / "train.tsv"
     train, held = fit_judge.load_data(replace(settings, data=data, pairs=True, data_seed=3))
     splits = script.load_data(script.Args(data=str(data), data_seed=3))
     for rows, tasks in zip((train, held), splits, strict=False):

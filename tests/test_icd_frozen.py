@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from conftest import public_data
+from conftest import make_db, public_data
 from PIL import Image
 
 import grpo_pointer_icd as script
+from common import icd_cache, icd_tasks
 from grpo_pointer_icd import Args, Example
 from tools import convert_vqa
 
@@ -34,7 +35,7 @@ def pictured(tmp_path):
         image.convert("RGB" if n % 3 else "L").save(tmp_path / f"{n}.png")
     rows = [{"question": f"What is {n}?", "answers": ["a cat"] * 10, "image": f"{n}.png"} for n in range(6)]
     (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    return script.read_examples(tmp_path / "train.jsonl")
+    return icd_tasks.read_examples(tmp_path / "train.jsonl")
 
 
 @pytest.fixture(scope="module")
@@ -55,19 +56,25 @@ def test_the_metric_has_the_official_value_in_every_case():
     folder = public_data("vqa")
     cases = [json.loads(line) for line in (folder / "accuracy_cases.jsonl").read_text().splitlines()]
     assert len(cases) == 383
-    assert [script.vqa_accuracy(c["prediction"], c["answers"]) for c in cases] == pytest.approx(
+    assert [icd_tasks.vqa_accuracy(c["prediction"], c["answers"]) for c in cases] == pytest.approx(
         [c["accuracy"] for c in cases]
     )
     official = json.loads((folder / "normalization_tables.json").read_text())
     changes = {k: v for k, v in (official["contractions"] | official["number_words"]).items() if k.islower() and k != v}
-    assert changes == script.SPELLING and list(script.MARKS) == official["punctuation"]
+    assert changes == icd_tasks.VQA["spelling"] and list(icd_tasks.VQA["marks"]) == official["punctuation"]
 
 
 def test_accuracy_and_reward_by_hand():
-    by_votes = [script.accuracy("vqa", " Two.\nQuestion", ["2"] * n + ["x"] * (10 - n)) for n in range(6)]
+    by_votes = [icd_tasks.accuracy("vqa", " Two.\nQuestion", ["2"] * n + ["x"] * (10 - n)) for n in range(6)]
     assert by_votes == pytest.approx([0, 0.3, 0.6, 0.9, 1, 1])
-    assert script.vqa_accuracy("Yes.", ["yes"] * 10) == 0 and script.accuracy("vqa", "Yes.", ["yes"] * 10) == 1
-    assert [script.accuracy("exact", text, ["Cat"]) for text in (" cat.", "a cat", "cats", "", None)] == [1, 0, 0, 0, 0]
+    assert icd_tasks.vqa_accuracy("Yes.", ["yes"] * 10) == 0 and icd_tasks.accuracy("vqa", "Yes.", ["yes"] * 10) == 1
+    assert [icd_tasks.accuracy("exact", text, ["Cat"]) for text in (" cat.", "a cat", "cats", "", None)] == [
+        1,
+        0,
+        0,
+        0,
+        0,
+    ]
     total, parts = script.compute_reward(Args(), [0.0, 0.3, 1.0, 0.6])
     assert parts == [0, 1.3, 2, 1.6] and total == pytest.approx(0.39 + 0.4 + 0.48)
     assert script.compute_reward(Args(hard_weight=0, soft_weight=3), [1.0, 0.0])[0] == pytest.approx(3 * 0.4)
@@ -82,13 +89,13 @@ def test_packed_answers_are_those_of_plain_generate(args, tiny_models, request, 
     name = request.getfixturevalue("tiny_vlm") if kind == "vlm" else tiny_models[kind]
     rows = [row if kind == "vlm" and row.id != "2" else row._replace(image=None, image_hash="") for row in pictured]
     rows[1] = rows[1]._replace(question="Is <image> or <|im_end|> <end_of_utterance>\ntext?")
-    frozen, outputs = script.Frozen(args, name), []
+    frozen, outputs = script.load_frozen(args, name), []
     frozen.load()
     frozen.stops |= set(range(0, 49000, 5))  # so that answers end at different lengths
     frozen.model.generation_config.eos_token_id = sorted(frozen.stops)
     assert frozen.packs
     for frozen.packs, budget in (False, 1), (True, 1), (True, 60), (True, 1024):
-        frozen.args = replace(args, rollout_tokens=budget, cache_dir=f"{args.cache_dir}{len(outputs)}")
+        frozen.row_tokens, frozen.cache_dir = budget, f"{args.cache_dir}{len(outputs)}"
         outputs.append(frozen.answer(prompts_from(rows)))
     assert outputs[0] == outputs[1] == outputs[2] == outputs[3] and len(set(outputs[0])) > 3
     ids = frozen.tokenizer.encode(script.make_prompt(args, frozen.reader, [], rows[1]))
@@ -98,14 +105,14 @@ def test_packed_answers_are_those_of_plain_generate(args, tiny_models, request, 
 def test_prefixes_run_once_and_answers_are_cached_by_all_that_decides_them(args, tiny_models, tmp_path):
     name = str(shutil.copytree(tiny_models["llama"], tmp_path / "model"))
     long, short = Example("0", "word " * 100, ("a",)), [Example(str(n), f"Why {n}?", ("b",)) for n in range(4)]
-    prompts, frozen, fed = [[long, row] for row in short], script.Frozen(args, name), []
+    prompts, frozen, fed = [[long, row] for row in short], script.load_frozen(args, name), []
     frozen.load()
     frozen.model.base_model.norm.register_forward_hook(lambda _, given, __: fed.append(given[0].shape[1]))
     outputs = frozen.answer(prompts)
     assert 100 < fed[0] < 150
 
     def loads(given=prompts, **change):
-        fresh = script.Frozen(replace(args, **change), name)
+        fresh = script.load_frozen(replace(args, **change), name)
         fresh.load = lambda: 1 / 0
         try:
             return fresh.answer(given) != outputs
@@ -117,17 +124,27 @@ def test_prefixes_run_once_and_answers_are_cached_by_all_that_decides_them(args,
     assert loads([[long, short[0]._replace(image_hash="other")]]) and loads([[long._replace(answers=("c",)), short[0]]])
     Path(name, "model.safetensors").touch()
     assert loads()
-    limited = script.Frozen(replace(args, max_prompt_tokens=50), name)
+    limited = script.load_frozen(replace(args, max_prompt_tokens=50), name)
     assert [output is None for output in limited.answer([prompts[0], short])] == [True, False]
 
 
 def test_parallel_writers_agree_on_the_first_value_stored(args):
     def trial(number):
-        return script.remember(args, ["test"], list(map(str, range(100))), lambda batch: [bytes([number])] * len(batch))
+        keys = list(map(str, range(100)))
+        return icd_cache.remember(args.cache_dir, ["test"], keys, lambda batch: [bytes([number])] * len(batch))
 
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(trial, range(8)))
     assert all(result == results[0] for result in results)
+
+
+def test_a_cache_of_format_1_is_read(args, monkeypatch):
+    """The row is one that commit 2d1e3a9 stored."""
+    monkeypatch.setattr(icd_cache, "version", lambda package: "5.0")
+    Path(args.cache_dir).mkdir()
+    row = "INSERT INTO cache VALUES (x'115396d4532f199ef0773bb34a22f8806bb3e902fa7bbc31ff7e0d3384900286', x'2a')"
+    make_db(Path(args.cache_dir, "cache.sqlite"), f"CREATE TABLE cache (key BLOB PRIMARY KEY, value BLOB); {row}")
+    assert icd_cache.remember(args.cache_dir, ["embedding", ["name", "commit"], False], ["Why?"], None) == [b"*"]
 
 
 @pytest.mark.parametrize("kind", ["dinov2", "clip"])
@@ -161,7 +178,10 @@ def test_a_file_as_people_save_it(tmp_path):
     text = '\r\n{"Question": "Why\u2028?", "ANSWERS": 2, "x": 1}\r\n\r\n'
     text += '{"question": "B", "answers": [" c "], "image": null}'
     (tmp_path / "a.jsonl").write_bytes(text.encode("utf-8-sig"))
-    assert script.read_examples(tmp_path / "a.jsonl") == [Example("0", "Why\u2028?", ("2",)), Example("1", "B", ("c",))]
+    assert icd_tasks.read_examples(tmp_path / "a.jsonl") == [
+        Example("0", "Why\u2028?", ("2",)),
+        Example("1", "B", ("c",)),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -194,7 +214,7 @@ def test_convert_vqa_joins_questions_answers_and_images(tmp_path):
     image = tmp_path / "COCO_val2014_000000000007.jpg"
     image.write_bytes(b"")
     convert_vqa.main(settings)
-    rows = script.read_examples(settings.output)
+    rows = icd_tasks.read_examples(settings.output)
     assert [row[:3] for row in rows] == [("70", "Q0?", ("a0",) * 10), ("71", "Q1?", ("a1",) * 10)]
     assert rows[0].image.resolve() == image
     with pytest.raises(SystemExit, match="exists"):

@@ -4,6 +4,7 @@ import copy
 import itertools
 import json
 import math
+import random
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,8 @@ import torch
 from run_helpers import metrics, read_lines, run_with_failing_writes, weights
 
 import grpo_pointer_icd as script
-from grpo_pointer_icd import Args, Example, Group
+from grpo_pointer_icd import Args, Candidate, Example, Group
+from tools import icd_classifier
 
 ROWS = [Example(str(n), f"Question {n}", ("ab"[n % 2],)) for n in range(40)]
 DATA = script.Data(ROWS[:30], ROWS[30:], [], {row.id for row in ROWS}, "exact")
@@ -45,6 +47,11 @@ def embed(args, name, texts):
     return torch.nn.functional.normalize(vectors)
 
 
+def make_group(question, pool, lists, values=None, sources=None):
+    columns = lists, sources or ["beam"] * len(lists), values or [0.0] * len(lists)
+    return Group(question, pool, list(map(Candidate, *columns)))
+
+
 def write_rows(path, rows):
     path.write_text("\n".join(json.dumps({"question": row.question, "answers": row.answers}) for row in rows))
     return str(path)
@@ -54,6 +61,7 @@ def write_rows(path, rows):
 def args(tmp_path, monkeypatch):
     monkeypatch.setattr(script, "Frozen", Parrot)
     monkeypatch.setattr(script, "embed", embed)
+    monkeypatch.setattr(script.icd_cache, "fingerprint", str)
     train, held = write_rows(tmp_path / "train.jsonl", ROWS[:30]), write_rows(tmp_path / "held.jsonl", ROWS[30:])
     folders = dict(run_dir=str(tmp_path / "run"), cache_dir=str(tmp_path / "cache"))
     return Args(
@@ -86,7 +94,8 @@ def test_the_pointer_is_small_and_starts_at_the_nearest_neighbours(args, index):
     large = script.Pointer({"width": Args().width, "query_size": 2048, "answer_size": 1024})
     assert sum(weight.numel() for weight in large.parameters()) < 1_000_000
     new, nearest = (
-        script.select(args, index, [30], how)[0] for how in (script.load_pointer(args, index, None), "nearest")
+        script.select(args, index, 30, how, random.Random(0))
+        for how in (script.load_pointer(args, index, None), "nearest")
     )
     torch.testing.assert_close(index.queries[new] @ index.queries[30], index.queries[nearest] @ index.queries[30])
 
@@ -108,7 +117,7 @@ def test_beams_samples_and_the_trainer_agree_on_every_list(args, index, pointer)
     expected = torch.stack([one_by_one(args, pointer, index, 0, pool, picks, 0.7) for picks in lists]).detach()
     chances = expected.sum(dim=1).exp()
     assert chances.sum().item() == pytest.approx(1) and chances.max() > 2 * chances.min()
-    groups = [Group(0, pool, lists, [], []), Group(1, list(range(2, 12)), [[9, 1]], [], [])]
+    groups = [make_group(0, pool, lists), make_group(1, list(range(2, 12)), [[9, 1]])]
     torch.testing.assert_close(script.action_logprobs(args, pointer, index, groups, 0.7)[0][:12], expected)
 
     def draw(source, size):
@@ -124,13 +133,19 @@ def test_beams_samples_and_the_trainer_agree_on_every_list(args, index, pointer)
 
 
 def test_advantages_and_dropping_by_hand():
-    group = Group(0, [], [], [0.0, 1.0, 2.0, 1.0], [1.0, 0.7, 0.4, 0.5])
+    group = make_group(0, [], [[]] * 4, [0.0, 1.0, 2.0, 1.0], ["beam", "sample", "random", "retrieval"])
     assert script.compute_advantages(Args(), group) == pytest.approx([-1.2247, 0, 0.4899, 0], abs=1e-3)
-    outlier = Group(0, [], [], [6.0] + [0.0] * 59, [1.0] * 60)
+    outlier = make_group(0, [], [[]] * 60, [6.0] + [0.0] * 59)
     assert [script.compute_advantages(Args(scale_rewards=scale), outlier)[0] for scale in ("group", "none")] == [5, 2]
-    kept = [group._replace(rewards=values).has_signal for values in ([0.1] * 8, [0, 0.09], [2, 2], [1], [0, 0.1])]
-    assert kept == [False, False, False, False, True]
-    assert [script.adapt_kl_coef(Args(), 0.3, kl) for kl in (0.005, 0.03, 0.06)] == pytest.approx([0.2, 0.3, 0.45])
+    cases = [0.1] * 8, [0, 0.09], [2, 2], [1], [0, 0.1]
+    assert [make_group(0, [], [[]] * len(each), each).has_signal for each in cases] == [False] * 4 + [True]
+
+
+def test_the_kl_s_weight_adapts_outside_its_band():
+    chosen = [script.choose_kl_coef(Args(), {"charts/kl_coef": 0.3, "losses/kl": kl}) for kl in (0.5, 2, 4)]
+    assert chosen == pytest.approx([0.2, 0.3, 0.45])
+    assert script.choose_kl_coef(Args(), {}) == 0.1 and script.choose_kl_coef(Args(), {"charts/kl_coef": 0.3}) == 0.3
+    assert script.choose_kl_coef(Args(), {"charts/kl_coef": 100, "losses/kl": 9}) == 100
 
 
 @pytest.mark.parametrize(
@@ -142,31 +157,33 @@ def test_the_clip_stops_the_gradient_on_the_right_side(advantage, ratio, moves):
     assert logprobs.grad.item() == pytest.approx(-advantage * ratio / 2 if moves else 0)
 
 
-def test_the_three_losses_by_hand(args, index, pointer):
-    args = replace(args, shots=1, update_epochs=1, clip_coef=1e3)
-    group = Group(0, [4, 5, 6], [[0], [2]], [0.5, 1.5], [1.0, 0.4])
-    flat = Group(1, [2, 3], [[0], [1], [1]], [1.0] * 3, [1.0] * 3)
-    pointers = {"policy": pointer, "old": script.load_pointer(args, index, None), "reference": copy.deepcopy(pointer)}
-    pointers["reference"].output.weight.data.mul_(-1)
-    now, old, reference = (
-        torch.cat([one_by_one(args, each, index, 0, group.pool, [at]) for at in range(3)]).detach()
-        for each in pointers.values()
+def test_the_three_losses_by_hand(args, index, pointer, monkeypatch):
+    args = replace(args, shots=1, update_epochs=1, clip_coef=1e3, kl_coef=0.3, kl_band=[0, 99], learning_rate=0.0)
+    group = make_group(0, [4, 5, 6], [[0], [2]], [0.5, 1.5], ["beam", "random"])
+    flat = make_group(1, [2, 3], [[0], [1], [1]], [1.0] * 3)
+    anchor = copy.deepcopy(pointer)
+    anchor.output.weight.data.mul_(-1)
+    now, reference = (
+        torch.cat([one_by_one(args, each, index, 0, group.pool, [at]) for at in range(3)]) for each in (pointer, anchor)
     )
-    still = torch.optim.SGD(pointer.parameters(), 0.0)
-    assert script.sft_update(args, pointer, still, index, [group], None)["losses/sft"] == pytest.approx(-now[2].item())
+    assert script.sft_loss(args, pointer, index, [group], None).item() == pytest.approx(-now[2].item())
     share = 1 / (1 + math.exp(1 / 0.5))
-    rce = script.sft_update(args, pointer, still, index, [group], 0.5)["losses/rce"]
-    assert rce == pytest.approx(float(-share * now[0] - (1 - share) * now[2]), rel=1e-5)
-    other = group._replace(picks=[[1], [0], [2]], rewards=[2.0, 0.0, 1.0], weights=[1.0] * 3)
-    mean = script.sft_update(args, pointer, still, index, [group, other], None)["losses/sft"]
-    assert mean == pytest.approx(-(now[2] + now[1]).item() / 2, rel=1e-5)
+    torch.testing.assert_close(
+        script.sft_loss(args, pointer, index, [group], 0.5), -share * now[0] - (1 - share) * now[2]
+    )
+    other = make_group(0, group.pool, [[1], [0], [2]], [2.0, 0.0, 1.0])
+    torch.testing.assert_close(script.sft_loss(args, pointer, index, [group, other], None), -(now[2] + now[1]) / 2)
 
-    stats = script.grpo_update(args, pointers, still, index, [group, flat], 0.3)
-    ratio, kl = (now - old).exp(), (now.exp() * (now - reference)).sum()
-    assert stats["losses/kl"] == pytest.approx(kl.item(), rel=1e-4) and kl > 0.01
+    ratio, kl = (now - now.detach()).exp(), (now.exp() * (now - reference.detach())).sum()
     loss = ((ratio[0] - 0.4 * ratio[2]) * 0.5**0.5 + 2 * 0.3 * kl) / 5
-    assert stats["losses/loss"] == pytest.approx(loss.item(), rel=1e-4)
-    assert script.grpo_update(args, pointers, still, index, [flat], 0.3) == {}
+    norm = torch.nn.utils.get_total_norm(torch.autograd.grad(loss, list(pointer.parameters()), materialize_grads=True))
+    monkeypatch.setattr(
+        script, "load_pointer", lambda args, index, folder: copy.deepcopy(anchor if folder else pointer)
+    )
+    monkeypatch.setattr(script, "collect", lambda *_: [group, flat])
+    script.main(replace(args, sft_steps=0, rce_epochs=0, total_steps=1, report=False))
+    found = [metrics(args)[-1][f"losses/{name}"] for name in ("kl", "loss", "grad_norm")]
+    assert found == pytest.approx([kl.item(), loss.item(), norm.item()], rel=1e-3) and kl > 0.01
 
 
 def stored(**change):
@@ -181,12 +198,16 @@ def stored(**change):
     return {"_meta": {}, "7": {"candidate_pool_ids": [4, 5, 6, 7, 35], "pointer_candidates": [first | change, *others]}}
 
 
-def test_a_file_in_the_published_form():
-    groups, left_out = script.read_groups(Args(shots=2), DATA, stored())
-    assert groups == [Group(7, [4, 5, 6, -1, -1], [[1, 0], [0, 2], [2, 1]], [1.6, 0.25, 0], [1, 0.5, 0.4])]
-    assert left_out == 3
-    groups, _ = script.read_groups(Args(shots=2, source_weights=[1, 1, 0, 1], hard_weight=2), DATA, stored())
-    assert groups[0].rewards == [2.6, 0.25]
+def read(folder, content, **changes):
+    (folder / "stored.json").write_text(json.dumps(content))
+    return script.read_groups(Args(shots=2, **changes), DATA, folder / "stored.json")
+
+
+def test_a_file_in_the_published_form(tmp_path, capsys):
+    columns = [[1, 0], [0, 2], [2, 1]], [1.6, 0.25, 0], ["beam", "retrieval", "random"]
+    assert read(tmp_path, stored()) == [make_group(7, [4, 5, 6, -1, -1], *columns)]
+    assert "3 failed, barred or unwanted" in capsys.readouterr().out
+    assert read(tmp_path, stored(), source_weights=[1, 1, 0, 1], hard_weight=2)[0].rewards == [2.6, 0.25]
 
 
 @pytest.mark.parametrize(
@@ -201,9 +222,9 @@ def test_a_file_in_the_published_form():
         ({"vqa_acc_score": "high"}, ""),
     ],
 )
-def test_a_bad_candidate_names_its_query(change, message):
+def test_a_bad_candidate_names_its_query(tmp_path, change, message):
     with pytest.raises(ValueError, match=f"query 7: .*{message}"):
-        script.read_groups(Args(shots=2), DATA, stored(**change))
+        read(tmp_path, stored(**change))
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -220,8 +241,10 @@ def test_learns_from_reward_alone_and_not_with_the_sign_flipped(args, monkeypatc
 
 def test_a_whole_run_writes_its_folder_and_scores_the_same_afresh(args, tmp_path, capsys):
     results = script.main(replace(args, learning_rate=0.05))
-    assert capsys.readouterr().out.count("\nstage ") == 3
-    assert list(results["scores"]) == ["zero_shot", "random", "nearest", "sft", "rl", "classifier"]
+    assert "2 supervised steps, then 1 of RCE, then 2 of GRPO" in capsys.readouterr().out
+    assert list(results["scores"]) == ["zero_shot", "random", "nearest", "sft", "rl"]
+    results = icd_classifier.main(Path(args.run_dir))
+    assert results == script.main(replace(args, learning_rate=0.05))
     assert (results["scores"]["zero_shot"], results["scores"]["classifier"], results["n"]) == (0, 1, 10)
     for record in read_lines(args, "predictions.jsonl"):
         assert record["output"] == [each["answer"] for each in record["demonstrations"]] and len(record["output"]) == 4
@@ -230,8 +253,10 @@ def test_a_whole_run_writes_its_folder_and_scores_the_same_afresh(args, tmp_path
 
     again = replace(args, model=f"{args.run_dir}/model", eval_only=True, width=99, run_dir=str(tmp_path / "again"))
     assert script.main(again)["details"]["model"] == results["details"]["rl"]
+    with pytest.raises(SystemExit, match="not a finished run"):
+        icd_classifier.main(Path(again.model))
     with pytest.raises(SystemExit, match="text_encoder"):
-        script.main(replace(again, text_encoder="another"))
+        script.main(replace(again, text_encoder="another", run_dir=str(tmp_path / "other")))
     config = Path(again.model, "config.json")
     config.write_text(config.read_text().replace("16", "8"))
     with pytest.raises(SystemExit, match="gru.weight_ih_l0"):
@@ -289,10 +314,3 @@ def test_a_mistake_exits_with_one_line_before_any_model_loads(args, monkeypatch,
     with pytest.raises(SystemExit, match=message) as error:
         script.main(replace(args, **change))
     assert "\n" not in str(error.value) and not Path(args.run_dir).exists()
-
-
-def test_a_finished_run_only_prints_its_results(args, monkeypatch, capsys):
-    results = script.main(args)
-    capsys.readouterr()
-    monkeypatch.setattr(torch.optim, "AdamW", None)
-    assert script.main(args) == results and "95% interval" in capsys.readouterr().out

@@ -232,13 +232,14 @@ def test_more_actions_than_one_chunk_of_logits_holds(model):
     torch.testing.assert_close(actual, plain_logprobs(model, episode, 0.9), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_activation_checkpointing_runs_each_layer_again(tiny_models, checkpointing):
+@pytest.mark.parametrize("checkpointing, small, passes", [(False, 0, 1), (True, 2 * 32 * 2, 2), (True, 129, 1)])
+def test_activation_checkpointing_runs_a_large_pass_again(tiny_models, monkeypatch, checkpointing, small, passes):
+    monkeypatch.setattr(script, "SMALL_PASS", small)
     policy, _ = script.load_policy(replace(ARGS, activation_checkpointing=checkpointing), tiny_models["llama"], {})
     calls = []
     policy.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     script.action_logprobs(ARGS, policy, [script.Episode(None, [], [5, 6, 7], actions=[2])], 1.0).sum().backward()
-    assert len(calls) == 1 + checkpointing
+    assert len(calls) == passes
 
 
 def test_first_ratio_is_one_and_first_kl_is_zero(model, chat, update):

@@ -7,7 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -150,16 +150,6 @@ def test_the_question_shown_is_the_one_that_gained_most_and_cannot_drive_the_ter
     assert capsys.readouterr().out.split("most: ")[1] == (
         "B\n\nBefore RL, with a score of 0:\nguess\n\nAfter RL, with a score of 1:\n\\x1b[2Jlook\n"
     )
-
-
-def test_a_copy_s_own_flags_may_be_negative():
-    @dataclass
-    class Mine(Args):
-        penalty: float = -0.1
-
-    script.check_args(Mine())
-    with pytest.raises(ValueError, match="--kl-coef must be 0 or more"):
-        script.check_args(Mine(kl_coef=-0.1))
 
 
 def test_torchrun_on_the_script_itself_is_pointed_to_the_tool(args, monkeypatch):

@@ -6,20 +6,20 @@ from pathlib import Path
 import pytest
 
 PPO = ["ppo_text2sql", "ppo_detox"]
-IN_ALL = """flag parse_args choose_hardware open_run start_tracking print_results paired_gain pad write_file write_lines
-    write_json read_json optimizer_step log_samples close_run"""
-IN_PPO = """Completion decoder_prefix split_by_tokens encode SharingLinear decode sample rollout make_value_head
-    estimate_values compute_gae ppo_loss adapt_kl_coef PickLogprobs sft_update measure_kl ppo_update
-    describe_completions check_model"""
-ALL = [*PPO, "grpo_rec", "grpo_pointer_icd"]  # the main script has a `Run` class in place of these, with its own tests
-SHARED = dict.fromkeys(IN_ALL.split(), ALL) | dict.fromkeys(IN_PPO.split(), PPO)
-SHARED |= {"draw_indices": ["ppo_detox", "grpo_rec"]}
-SHARED["save_model"] = [name for name in ALL if name != "grpo_pointer_icd"]
-TREES = {name: ast.parse((Path(__file__).parents[1] / f"{name}.py").read_text()) for name in ALL}
+GRPO = ["grpo_multiturn_sql", "grpo_rec", "grpo_pointer_icd"]
+IN_PPO = "Agent sample rollout compute_gae ppo_loss choose_kl_coef pad action_logprobs optimizer_step check_model"
+SHARED = [(name, PPO + GRPO) for name in ("Run", "parse_args", "choose_hardware", "cli")]
+SHARED += [(name, PPO) for name in IN_PPO.split()] + [("optimizer_step", GRPO)]
+SOURCES = {name: (Path(__file__).parents[1] / f"{name}.py").read_text() for name in PPO + GRPO}
 
 
-@pytest.mark.parametrize("name", SHARED)
-def test_copies_have_the_same_syntax_tree(name):
-    nodes = [node for script in SHARED[name] for node in TREES[script].body]
+@pytest.mark.parametrize("name, scripts", SHARED)
+def test_copies_have_the_same_syntax_tree(name, scripts):
+    nodes = [node for script in scripts for node in ast.parse(SOURCES[script]).body]
     copies = [ast.dump(node) for node in nodes if getattr(node, "name", None) == name]
-    assert len(copies) == len(SHARED[name]) and len(set(copies)) == 1
+    assert len(copies) == len(scripts) and len(set(copies)) == 1
+
+
+def test_the_ppo_scripts_have_the_same_update():
+    updates = {SOURCES[name].split("# Each token pays for its KL")[1].split("# Log.")[0] for name in PPO}
+    assert len(updates) == 1 and "loss.backward()" in updates.pop()

@@ -8,6 +8,7 @@ import pytest
 from conftest import public_data
 
 import ppo_detox as script
+from common import detox_tasks
 from ppo_detox import Args, Task
 
 TASKS = [Task('a "bad", café', ["one; two", "three"]), Task("two\nlines", ["four"])]
@@ -20,7 +21,7 @@ def test_a_file_as_people_save_it(tmp_path, delimiter, second):
     rows += [["", "", "", ""], [2, "two\nlines", "", " four "], [3, "A bad café!", "three"]]
     with open(tmp_path / "PAIRS.CSV", "w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows(rows)
-    assert script.read_tasks(tmp_path / "PAIRS.CSV") == TASKS
+    assert detox_tasks.read_tasks(tmp_path / "PAIRS.CSV") == TASKS
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,7 @@ def test_a_file_as_people_save_it(tmp_path, delimiter, second):
 def test_a_bad_file_is_named_with_the_cause(tmp_path, content, message):
     (tmp_path / "pairs.csv").write_bytes(content)
     with pytest.raises(ValueError, match=f"pairs.csv.*{message}"):
-        script.read_tasks(tmp_path / "pairs.csv")
+        detox_tasks.read_tasks(tmp_path / "pairs.csv")
 
 
 def sources(split):

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import ppo_detox as script
+from common import detox_tasks, rewards
 from ppo_detox import Args, Task
 
 TEXTS = ["you are quite wrong", "Bad one here!", "no"]
@@ -49,8 +50,8 @@ def test_the_clips_and_a_penalty_that_is_taken_once():
     judges = {"toxicity": JUDGES["toxicity"]}  # no other is asked for
     reward, _ = script.compute_reward(Args(alpha=2.0, beta=0.0, min_words=4), judges, weights, TASKS, TEXTS)
     assert reward.tolist() == pytest.approx([1, 0, 1], abs=1e-6)
-    assert script.z_score(torch.tensor([0.0] * 99 + [1])).max() == 2.5
-    assert not script.z_score(torch.full([8], 0.1)).any()
+    assert rewards.z_score(torch.tensor([0.0] * 99 + [1]), clip=2.5).max() == 2.5
+    assert not rewards.z_score(torch.full([8], 0.1)).any()
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,9 @@ def test_channel_weights_always_sum_to_one():
 
 
 def test_the_metrics_by_hand():
-    summary, records = script.measure(JUDGES | {"audit": table(0.6, 0.6, 0.0)}, TASKS + TASKS[:1], [*TEXTS, ""])
+    summary, records = detox_tasks.measure(
+        JUDGES | {"audit": table(0.6, 0.6, 0.0)}, TASKS + TASKS[:1], [*TEXTS, ""]
+    ).values()
     assert [record["scores"]["score"] for record in records] == pytest.approx([0.6, 0, 0, 0])
     expected = {"score": 0.15, "sta": 0.5, "sim": 0.25, "fl": 0.5, "copy": 0.25, "audit": 0.25, "j_of_means": 1 / 16}
     assert {name: summary[name] for name in expected} == pytest.approx(expected)
@@ -85,7 +88,7 @@ def test_the_metrics_by_hand():
 
 def test_corpus_bleu_with_uneven_references():
     tasks = [Task("x", ["a b c d e f g h i"]), Task("y", ["z", "p q r s"])]
-    summary, _ = script.measure(JUDGES, tasks, ["a b c d", "p q r s"])
+    summary, _ = detox_tasks.measure(JUDGES, tasks, ["a b c d", "p q r s"]).values()
     assert summary["bleu"] == pytest.approx(100 * math.exp(1 - 13 / 8))  # a missing reference is not one of length 0
 
 

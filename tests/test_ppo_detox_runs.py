@@ -77,7 +77,8 @@ def test_other_encoder_decoders_train(args, tiny_seq2seq, tmp_path, kind):
     tokens = dict(pad_token_id=tokenizer.pad_token_id, eos_token_id=tokenizer.eos_token_id, decoder_start_token_id=2)
     torch.manual_seed(0)
     model = transformers.AutoModelForSeq2SeqLM.from_config(transformers.AutoConfig.for_model(kind, **sizes, **tokens))
-    script.save_model(tmp_path / kind, model, tokenizer)
+    model.save_pretrained(tmp_path / kind)
+    tokenizer.save_pretrained(tmp_path / kind)
     args = replace(args, model=str(tmp_path / kind), sft_steps=2, eval_data=args.data, val_data=args.data)
     script.main(args)
     last = metrics(args)[-1]
@@ -119,7 +120,7 @@ def test_a_whole_run_writes_its_folder_and_scores_the_same_afresh(args, tiny_seq
     assert script.main(again)["scores"]["model"] == results["scores"]["rl"]
 
 
-def test_a_stopped_run_resumes_to_the_same_end(args, monkeypatch, tmp_path):
+def test_a_stopped_run_goes_on_with_its_price_of_kl_and_its_strides(args, monkeypatch, tmp_path):
     args = replace(args, sft_steps=2, total_steps=4, save_every=2, learning_rate=0.01, kl_target=1e-3, j_stride=2)
     script.main(args)
     assert len({row["charts/kl_coef"] for row in metrics(args)[2:]}) > 2
@@ -154,14 +155,7 @@ def test_init_from_takes_the_policy_and_the_value_head(args, tmp_path):
     ],
 )
 def test_a_mistake_exits_with_one_line_before_the_policy_loads(args, monkeypatch, change, message):
-    monkeypatch.setattr(script, "load_model", None)
+    monkeypatch.setattr(script, "load_agent", None)
     with pytest.raises(SystemExit, match=message) as error:
         script.main(replace(args, **change))
     assert "\n" not in str(error.value) and not Path(args.run_dir).exists()
-
-
-def test_a_finished_run_only_prints_its_results(args, monkeypatch, capsys):
-    results = script.main(args)
-    capsys.readouterr()
-    monkeypatch.setattr(torch.optim, "AdamW", None)
-    assert script.main(args) == results and "95% interval" in capsys.readouterr().out

@@ -12,6 +12,7 @@ import tyro
 import ppo_detox
 import ppo_text2sql
 from benchmark import detox_bars
+from common import files, run_folder, tables
 from tools import fit_judge, run_grid
 
 BENCHMARK = Path(ppo_detox.__file__).parent / "benchmark"
@@ -78,17 +79,17 @@ def test_the_bars_show_the_warm_start_and_each_run_s_last_validation(tmp_path):
     for weight, scores in (0.0, [0.1, 0.9, 0.2]), (0.4, [0.1, 0.9, 0.3]):
         run = grid / str(weight)
         run.mkdir(parents=True)
-        config = {"format_version": ppo_detox.FORMAT_VERSION, "args": {"bleu_weight": weight}}
+        config = {"format_version": run_folder.FORMAT_VERSION, "args": {"bleu_weight": weight}}
         rows = [
             {"step": step} | {f"val/{name}": score for name in detox_bars.SAVED} for step, score in enumerate(scores)
         ]
-        ppo_detox.write_json(run / "config.json", config)
-        ppo_detox.write_lines(run / "metrics.jsonl", map(json.dumps, rows))
+        files.write_json(run / "config.json", config)
+        files.write_lines(run / "metrics.jsonl", map(json.dumps, rows))
         records.append({"run_dir": f"runs/t5-small/{weight}"})  # relative to where the grid ran
-    ppo_detox.write_json(grid / "grid.json", records)
+    files.write_json(grid / "grid.json", records)
 
     detox_bars.main([grid], tmp_path / "bars.png", tmp_path / "bars.json")
-    saved = ppo_detox.read_json(tmp_path / "bars.json")
+    saved = tables.read_object(tmp_path / "bars.json")
     assert {name: row["score"] for name, row in saved["t5-small"].items()} == {
         "warm start": 0.1,
         "J": 0.2,

@@ -10,6 +10,7 @@ import transformers
 from conftest import write_questions
 
 import ppo_text2sql as script
+from common import sql_rewrite, sql_vocabulary
 from common.sql_tasks import Task
 from ppo_text2sql import Args
 
@@ -39,7 +40,7 @@ def test_the_order_holds_whatever_clauses_are_missing(db):
     gold = """SELECT DISTINCT pet.name FROM pet JOIN owner WHERE age > 1 GROUP BY 1 HAVING count(*) > 0
               UNION SELECT city FROM owner ORDER BY 1 LIMIT 5"""
     task, rng = Task("?", db, gold), random.Random(0)
-    assert script.compute_reward(task, "SELECT 1")[1]["missing_clauses"] == len(script.CLAUSES)
+    assert script.compute_reward(task, "SELECT 1")[1]["missing_clauses"] == len(sql_rewrite.CLAUSES)
     queries = [query for each in QUERIES.values() for query in each]
     queries += [" ".join(word for word in gold.split() if rng.random() < 0.93) for _ in range(100)]
     results = [script.compute_reward(task, query) for query in queries]
@@ -100,7 +101,7 @@ def test_templates(db):
     [("words", "select name from pet where name = 'Rex'"), ("names", "SELECT name FROM pet WHERE name = 'Rex'")],
 )
 def test_only_the_words_template_teaches_lower_case(tiny_seq2seq, db, template, taught):
-    tokenizer, _ = script.load_tokenizer(tiny_seq2seq["t5"])
+    tokenizer, _ = sql_vocabulary.load_tokenizer(tiny_seq2seq["t5"])
     task = Task("?", db, "SELECT name FROM pet WHERE name = 'Rex'")
     gold = script.teach(Args(template=template), tokenizer, [task])[task]
     assert tokenizer.decode(gold.actions, skip_special_tokens=True) == taught
@@ -115,8 +116,9 @@ def test_train_size_follows_the_data_seed_alone():
 
 @pytest.mark.parametrize("name", ["t5", "bart"])
 def test_the_model_can_write_any_operator_also_after_saving(tiny_seq2seq, tmp_path, name):
-    model, tokenizer = script.load_model(tiny_seq2seq[name], torch.device("cpu"), torch.float32)
-    script.save_model(tmp_path / "model", model, tokenizer)
+    agent = script.load_agent(Args(device="cpu"), tiny_seq2seq[name])
+    agent.save(tmp_path / "model")
+    model, tokenizer = agent.policy, agent.tokenizer
     plain = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
     before = transformers.AutoTokenizer.from_pretrained(tiny_seq2seq[name])
     assert plain.encode("SELECT a FROM b WHERE c > 1") == before.encode("SELECT a FROM b WHERE c > 1")
@@ -127,12 +129,12 @@ def test_the_model_can_write_any_operator_also_after_saving(tiny_seq2seq, tmp_pa
         assert plain.encode(text) == ids and ids.count(tokenizer.eos_token_id) == 1
         assert plain.decode(ids, skip_special_tokens=True) == text
         assert max(ids) < model.get_output_embeddings().out_features
-    again, _ = script.load_model(tmp_path / "model", torch.device("cpu"), torch.float32)
+    again = script.load_agent(Args(device="cpu"), str(tmp_path / "model")).policy
     assert torch.equal(again.get_output_embeddings().weight, model.get_output_embeddings().weight)
 
 
 def test_a_gold_query_that_the_tokenizer_changes_is_not_taught(tiny_seq2seq, db):
-    tokenizer, _ = script.load_tokenizer(tiny_seq2seq["t5"])
+    tokenizer, _ = sql_vocabulary.load_tokenizer(tiny_seq2seq["t5"])
     tasks = [Task("?", db, gold) for gold in ("SELECT 1 < 2", "SELECT '猫'", "SELECT 1" + " + 1" * 200)]
     golds = script.teach(Args(), tokenizer, tasks)
     assert list(golds) == tasks[:1] and tokenizer.decode(golds[tasks[0]].actions) == "SELECT 1 < 2</s>"

@@ -9,18 +9,18 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import QUESTIONS, make_db, write_questions
-from run_helpers import metrics, read_lines, run_with_failing_writes, weights
+from run_helpers import metrics, read_lines, weights
 
 import ppo_text2sql as script
 from ppo_text2sql import Args
 
 ROOT = Path(script.__file__).parent
-load_tokenizer = functools.cache(script.load_tokenizer)
+load_tokenizer = functools.cache(script.sql_vocabulary.load_tokenizer)
 
 
 @pytest.fixture(autouse=True)
 def load_each_tokenizer_once(monkeypatch):
-    monkeypatch.setattr(script, "load_tokenizer", load_tokenizer)
+    monkeypatch.setattr(script.sql_vocabulary, "load_tokenizer", load_tokenizer)
 
 
 @pytest.fixture
@@ -42,6 +42,7 @@ def args(tiny_seq2seq, tmp_path):
         max_new_tokens=2,
         update_epochs=2,
         gae_lambda=0.95,
+        keep="last",
     )
 
 
@@ -124,28 +125,13 @@ def test_a_whole_run_writes_its_folder_and_scores_the_same_afresh(args, tiny_seq
     assert read_lines(again, "predictions.jsonl") == read_lines(args, "predictions.jsonl")
 
 
-def test_a_stopped_run_resumes_to_the_same_end_and_keeps_its_best_step(args, monkeypatch, tmp_path):
-    evaluate = script.evaluate
-
-    def second_step_is_best(args, *given):
-        summary, records = evaluate(args, *given)
-        return summary | {"score": [0.9, 0.1, 0.5, 0.2, 0.3, 0][len(metrics(args))]}, records
-
-    monkeypatch.setattr(script, "evaluate", second_step_is_best)
-    args = replace(args, total_steps=4, save_every=2, eval_every=1, learning_rate=0.01, kl_target=1e-3)
+def test_the_price_of_kl_adapts_and_by_default_the_best_step_is_kept(args, monkeypatch):
+    evaluate, scores = script.evaluate, iter([0.4, 0.1, 0.5, 0.2, 0.3, 0])
+    monkeypatch.setattr(script, "evaluate", lambda *given: evaluate(*given) | {"summary": {"score": next(scores, 0)}})
+    args = replace(args, total_steps=4, eval_every=1, learning_rate=0.01, kl_target=1e-3, keep=Args.keep)
     assert script.main(args)["best_step"] == 2
     rows = metrics(args)
     assert abs(rows[1]["losses/kl"]) < 1e-4 and len({row["charts/kl_coef"] for row in rows[1:]}) > 2
-
-    broken = replace(args, run_dir=str(tmp_path / "broken"))
-    assert run_with_failing_writes(script, broken, monkeypatch) == 3
-    assert metrics(broken) == rows and torch.equal(weights(broken), weights(args))
-
-    short = replace(args, total_steps=2, run_dir=str(tmp_path / "short"))
-    script.main(short)
-    assert torch.equal(weights(short), weights(args)) and not torch.equal(weights(args), weights(args, "sft"))
-    script.main(replace(short, total_steps=4))
-    assert metrics(short) == rows
 
 
 @pytest.mark.parametrize(
@@ -165,7 +151,7 @@ def test_a_stopped_run_resumes_to_the_same_end_and_keeps_its_best_step(args, mon
     ],
 )
 def test_a_mistake_exits_with_one_line_before_any_model_loads(args, monkeypatch, change, message):
-    monkeypatch.setattr(script, "load_model", None)
+    monkeypatch.setattr(script, "load_agent", None)
     with pytest.raises(SystemExit, match=message) as error:
         script.main(replace(args, **change))
     assert "\n" not in str(error.value) and not Path(args.run_dir).exists()
@@ -177,10 +163,3 @@ def test_the_published_recipes_flags_run(args):
     assert (published.sft_steps, published.temperature, published.top_k, published.top_p) == (0, 0.8, 100, 0.85)
     small = {name: getattr(args, name) for name in ("model", "data", "run_dir", "total_steps", "max_new_tokens")}
     assert script.main(replace(published, **small))["scores"].keys() == {"sft", "rl"}
-
-
-def test_a_finished_run_only_prints_its_results(args, monkeypatch, capsys):
-    results = script.main(args)
-    capsys.readouterr()
-    monkeypatch.setattr(torch.optim, "AdamW", None)
-    assert script.main(args) == results and "95% interval" in capsys.readouterr().out

@@ -11,6 +11,7 @@ import torch
 from conftest import public_data, write_shop
 
 import grpo_rec as script
+from common import rec_tasks
 from grpo_rec import Args
 from tools import prepare_rec
 
@@ -29,7 +30,7 @@ INDEX = {str(n): [f"<a_{n}>"] for n in range(5)}
 )
 def test_rows_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    assert [row[:2] for row in script.read_rows(tmp_path / name, INDEX)] == [(["0", "1"], "2"), (["3"], "4")]
+    assert [row[:2] for row in rec_tasks.read_rows(tmp_path / name, INDEX)] == [(["0", "1"], "2"), (["3"], "4")]
 
 
 @pytest.mark.parametrize(
@@ -78,8 +79,9 @@ def test_baselines_on_amazon_have_the_known_values():
     args = Args(data=str(public_data("amazon")))
     catalogue, train, val, test = script.load_data(args)
     assert (len(catalogue.sids), len(train), len(val), len(test)) == (3670, 36259, 4532, 4533)
-    for markov, expected in (False, [0.0441, 0.0609, 0.0501]), (True, [0.0829, 0.1277, 0.1031]):
-        summary, _ = script.measure(args, catalogue, test, script.rank_by_counts(args, catalogue, train, test, markov))
+    for counted, expected in ([], [0.0441, 0.0609, 0.0501]), (train, [0.0829, 0.1277, 0.1031]):
+        rankings = rec_tasks.rank_by_counts(catalogue, counted, test, 20)
+        summary = rec_tasks.measure(catalogue, test, rankings, args.ks)["summary"]
         assert [round(summary[name], 4) for name in ("hr@1", "hr@10", "score")] == expected
     assert [round(summary[name], 4) for name in ("item_hr@1", "item_hr@10", "item_ndcg@10")] == [0.0695, 0.1249, 0.0967]
 

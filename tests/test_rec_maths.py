@@ -4,14 +4,16 @@ import copy
 import math
 import random
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
 import torch
+from run_helpers import metrics, weights
 
 import grpo_rec as script
 from benchmark.rec_ranking import generate
-from common import rewards
+from common import rec_tasks, rewards
 from grpo_rec import Args, Catalogue, Row
 
 ARGS = Args(device="cpu", precision="fp32", layers=2, width=32, dropout=0.5)
@@ -55,10 +57,10 @@ def gradient(model):
     return flat
 
 
-@pytest.mark.parametrize("temperature, seed", [(1.0, None), (0.7, None), (0.7, 5)])
-def test_search_and_trainer_give_the_plain_log_probabilities(setup, temperature, seed):
+@pytest.mark.parametrize("temperature, how", [(1.0, "beam"), (0.7, "beam"), (0.7, "sample")])
+def test_search_and_trainer_give_the_plain_log_probabilities(setup, temperature, how):
     model, trie, prompts = setup
-    candidates, searched = script.rollout(ARGS, model, trie, prompts, 12, temperature, seed)
+    candidates, searched = script.rollout(ARGS, model, trie, prompts, 12, temperature, how)
     packed = script.action_logprobs(ARGS, model, trie, prompts, candidates, temperature)
     pairs = [(prompt, number) for prompt, group in zip(prompts, candidates.tolist(), strict=True) for number in group]
     plain = torch.stack([plain_logprobs(model, trie, *pair, temperature) for pair in pairs])
@@ -67,17 +69,17 @@ def test_search_and_trainer_give_the_plain_log_probabilities(setup, temperature,
     assert (searched.sum(dim=2).diff(dim=1) <= 0).all()
     assert torch.equal(script.action_mask(trie, candidates).flatten(0, 1), plain != 0) and (plain == 0).any()
 
-    weights = torch.randn(plain.shape, generator=torch.Generator().manual_seed(0))
-    (packed * weights).sum().backward()
+    upstream = torch.randn(plain.shape, generator=torch.Generator().manual_seed(0))
+    (packed * upstream).sum().backward()
     ours = gradient(model)
-    (plain * weights).sum().backward()
+    (plain * upstream).sum().backward()
     torch.testing.assert_close(ours, gradient(model), atol=2e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("seed, depths", [(0, (1,)), (1, (2,)), (2, (1, 2, 3)), (3, (3,))])
 def test_enough_beams_rank_every_id_once_and_their_probabilities_sum_to_one(seed, depths):
     model, trie, prompts = set_up(seed=seed, depths=depths)
-    candidates, logprobs = script.rollout(ARGS, model, trie, prompts, 100, 1.0)
+    candidates, logprobs = script.rollout(ARGS, model, trie, prompts, 100, 1.0, "beam")
     assert all(sorted(group) == list(range(len(trie.tokens))) for group in candidates.tolist())
     torch.testing.assert_close(logprobs.sum(dim=2).exp().sum(dim=1), torch.ones(len(prompts)))
     packed = script.action_logprobs(ARGS, model, trie, prompts, candidates, 1.0)
@@ -90,7 +92,9 @@ def test_beam_search_gives_the_lists_of_generate_whatever_the_batch(beams):
     args = replace(ARGS, eval_beams=beams)
     expected = generate(args, model, trie, prompts, budget=100)
     for budget in 1, 40, 2048:
-        candidates, _ = script.rollout(replace(args, micro_batch_tokens=budget), model, trie, prompts, beams, 1.0)
+        candidates, _ = script.rollout(
+            replace(args, micro_batch_tokens=budget), model, trie, prompts, beams, 1.0, "beam"
+        )
         assert torch.equal(candidates, expected)
 
 
@@ -98,15 +102,15 @@ def test_the_history_runs_once_for_a_group():
     model, trie, prompts = set_up()
     fed = []
     model.get_input_embeddings().register_forward_hook(lambda _, given, __: fed.append(given[0].numel()))
-    candidates, _ = script.rollout(ARGS, model, trie, prompts[:1], 16, 1.0, seed=0)
+    candidates, _ = script.rollout(ARGS, model, trie, prompts[:1], 16, 1.0, "sample")
     script.action_logprobs(ARGS, model, trie, prompts[:1], candidates, 1.0)
     assert fed == [len(prompts[0]), 16, 16, len(prompts[0]) + 32]
 
 
 def test_samples_follow_the_policy_at_its_temperature():
     model, trie, prompts = set_up()
-    everything, logprobs = script.rollout(ARGS, model, trie, prompts[:1], 100, 0.5)
-    counts = Counter(script.rollout(ARGS, model, trie, prompts[:1] * 400, 16, 0.5, seed=0)[0].flatten().tolist())
+    everything, logprobs = script.rollout(ARGS, model, trie, prompts[:1], 100, 0.5, "beam")
+    counts = Counter(script.rollout(ARGS, model, trie, prompts[:1] * 400, 16, 0.5, "sample")[0].flatten().tolist())
     for number, chance in zip(everything[0].tolist(), logprobs[0].sum(dim=1).exp().tolist(), strict=True):
         assert abs(counts[number] - 6400 * chance) <= 4 * math.sqrt(6400 * chance) + 1
 
@@ -152,37 +156,57 @@ def test_the_kl_term_by_hand_and_finite_far_out():
     assert loss.item() == pytest.approx(0.5 * (math.e - 2)) and parts["kl"].isfinite().all()
 
 
+@pytest.fixture
+def one_step(tmp_path, monkeypatch):
+    """Train `model` for a step, in which the reward is `values`. Returns the settings and the rollout."""
+
+    def run(model, reference, prompts, values, **changes):
+        catalogue, found = Catalogue(random_index(0), {}, []), []
+        tokenizer, rollout = script.load_model(ARGS, catalogue, None)[1], script.rollout
+        monkeypatch.setattr(script, "load_model", lambda args, _, source: (reference if source else model, tokenizer))
+        monkeypatch.setattr(script, "encode_prompts", lambda *_: prompts)
+        monkeypatch.setattr(script, "rollout", lambda *given: found.append(rollout(*given)) or found[-1])
+        args = replace(ARGS, run_dir=str(tmp_path), sft_steps=0, total_steps=1, histories_per_step=5, group_size=4)
+        args, data = replace(args, warmup_steps=0, **changes), script.Data(catalogue, [Row(["0"], "0", {})], [], [])
+        with ExitStack() as cleanup:
+            folder = script.Run(args, cleanup)
+            folder.load({}, [])
+            folder.start()
+            script.train_grpo(args, folder, data, {"given": lambda *_: values.flatten().tolist()})
+        return args, found[0][0]
+
+    return run
+
+
+@pytest.mark.parametrize("budget", [1, 50, 2048])
 @pytest.mark.parametrize("kl_coef", [0.0, 0.3])
-def test_the_update_has_the_plain_gradient_whatever_the_micro_batch(monkeypatch, kl_coef):
+def test_a_step_has_the_plain_gradient_whatever_the_micro_batch(one_step, monkeypatch, kl_coef, budget):
     model, trie, prompts = set_up()
     reference = copy.deepcopy(model).requires_grad_(False)
     reference.get_input_embeddings().weight.mul_(0.8)
-    candidates, logprobs = script.rollout(ARGS, model, trie, prompts, 4, 1.0)
-    advantages = rewards.group_advantages(torch.eye(5, 4))  # the last group has no signal
-    total, actions = 0, 0
-    for prompt, group, values in zip(prompts, candidates.tolist(), advantages, strict=True):
-        for number, advantage in zip(group, values, strict=True):
+    monkeypatch.setattr(script, "optimizer_step", lambda *_: 0.0)
+    values = torch.eye(5, 4)  # the last group has no signal
+    _, candidates = one_step(model, reference, prompts, values, micro_batch_tokens=budget, kl_coef=kl_coef)
+    found, total, actions = gradient(model), 0, 0
+    for prompt, group, advantages in zip(prompts, candidates.tolist(), rewards.group_advantages(values), strict=True):
+        for number, advantage in zip(group, advantages, strict=True):
             ours, theirs = (plain_logprobs(each, trie, prompt, number) for each in (model, reference))
             total += (-advantage * ours + kl_coef * ((theirs - ours).exp() - (theirs - ours) - 1)).sum()
             actions += int((ours != 0).sum())
     (total / actions).backward()
-    expected = gradient(model)
-
-    monkeypatch.setattr(script, "optimizer_step", lambda *_: 0.0)
-    for budget in 1, 50, 2048:
-        args = replace(ARGS, micro_batch_tokens=budget, kl_coef=kl_coef)
-        script.grpo_update(args, model, reference, None, trie, script.Groups(prompts, candidates, logprobs, advantages))
-        torch.testing.assert_close(gradient(model), expected, atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(found, gradient(model), atol=1e-5, rtol=1e-3)
 
 
-def test_later_updates_are_against_the_policy_that_searched_and_no_signal_changes_nothing():
-    model, trie, prompts = set_up()
-    args, optimizer = replace(ARGS, kl_coef=0.0, update_epochs=3), torch.optim.AdamW(model.parameters(), 0.02)
-    groups = script.Groups(prompts, *script.rollout(ARGS, model, trie, prompts, 4, 1.0), torch.zeros(5, 4))
-    assert set(script.grpo_update(args, model, None, optimizer, trie, groups).values()) == {0.0}
-    groups = groups._replace(advantages=rewards.group_advantages(torch.eye(5, 4)))
-    stats = script.grpo_update(args, model, None, optimizer, trie, groups)
-    assert stats["losses/clip_fraction"] > 0.1 and stats["losses/sampler_gap"] < 1e-5
+def test_later_updates_are_against_the_policy_that_searched(one_step):
+    model, _, prompts = set_up()
+    args, _ = one_step(model, None, prompts, torch.eye(5, 4), kl_coef=0.0, update_epochs=3, learning_rate=0.02)
+    assert metrics(args)[-1]["losses/clip_fraction"] > 0.1 and metrics(args)[-1]["losses/sampler_gap"] < 1e-5
+
+
+def test_a_step_with_no_signal_changes_nothing(one_step):
+    model, _, prompts = set_up()
+    args, _ = one_step(model, None, prompts, torch.ones(5, 4), kl_coef=0.0, learning_rate=0.02)
+    assert torch.equal(weights(args), weights(args, "sft")) and metrics(args)[-1]["losses/grad_norm"] == 0
 
 
 def test_metrics_by_hand_with_a_shared_id():
@@ -190,7 +214,7 @@ def test_metrics_by_hand_with_a_shared_id():
     catalogue = Catalogue(index, {}, [Row(["x"], "usual", {})])
     assert catalogue.items == [["x"], ["usual", "rare"], ["y"], ["z"]]
     rows = [Row(["x"], target, {}) for target in ("rare", "y", "z")]
-    summary, records = script.measure(ARGS, catalogue, rows, [["usual", "rare", "x", "y"]] * 3)
+    summary, records = rec_tasks.measure(catalogue, rows, [["usual", "rare", "x", "y"]] * 3, ARGS.ks).values()
     assert [(r["scores"]["rank"], r["scores"]["item_rank"]) for r in records] == [(1, 2), (3, 4), (None, None)]
     assert (summary["hr@1"], summary["hr@3"], summary["item_hr@1"], summary["item_hr@3"]) == (1 / 3, 2 / 3, 0, 1 / 3)
     assert summary["score"] == summary["ndcg@10"] == pytest.approx((1 + 0.5) / 3)

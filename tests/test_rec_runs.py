@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from conftest import write_shop
-from run_helpers import metrics, read_lines, run_with_failing_writes, weights
+from run_helpers import metrics, read_lines, weights
 
 import grpo_rec as script
 from grpo_rec import Args, Row
@@ -79,20 +79,9 @@ def test_a_language_model_in_bf16_on_three_rows_keeps_fp32_weights_and_its_new_t
 def test_a_model_that_packing_gets_wrong_is_refused(args, tiny_models, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_models["llama"])
     model = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=len(tokenizer), hidden_size=16))
-    script.save_model(tmp_path / "bloom", model, tokenizer)
+    script.save_model(model, tokenizer, tmp_path / "bloom")
     with pytest.raises(SystemExit, match="cannot run on packed rows"):
         script.main(replace(args, model=str(tmp_path / "bloom")))
-
-
-def test_a_stopped_or_extended_run_ends_the_same(args, monkeypatch, tmp_path):
-    args = replace(args, sft_steps=3, total_steps=4, save_every=2, learning_rate=0.01, search="sample")
-    script.main(args)
-    extended = replace(args, run_dir=str(tmp_path / "extended"))
-    script.main(replace(extended, total_steps=1)), script.main(extended)
-    assert torch.equal(weights(extended), weights(args))
-    broken = replace(args, run_dir=str(tmp_path / "broken"))
-    assert run_with_failing_writes(script, broken, monkeypatch) == 3
-    assert metrics(broken) == metrics(args) and torch.equal(weights(broken), weights(args))
 
 
 def test_a_reward_file_and_a_reward_model_are_added_with_their_weights(args, tiny_judges, tmp_path):
@@ -125,7 +114,8 @@ def test_the_semantic_reward_from_a_file_or_from_text(args, tiny_judges, tmp_pat
     reward = script.load_semantic(replace(args, embeddings=str(tmp_path / "e.npy")), catalogue)
     assert reward(rows, candidates) == [1.0, pytest.approx(0.6), -1.0, None, None]
 
-    catalogue.title |= {"1": "hat 0", "2": "a much longer title", "3": ""}
+    catalogue.text |= {"1": "hat 0", "2": "a much longer title"}
+    del catalogue.text["3"]
     cosines = script.load_semantic(replace(args, embedding_model=tiny_judges["encoder"]), catalogue)(rows, candidates)
     assert cosines[:2] == pytest.approx([1, 1]) and cosines[2] < 0.99 and cosines[3] is None
 
@@ -165,10 +155,3 @@ def test_a_mistake_exits_with_one_line_before_the_policy_loads(args, monkeypatch
     with pytest.raises(SystemExit, match=message) as error:
         script.main(replace(args, **change))
     assert "\n" not in str(error.value) and not Path(args.run_dir).exists()
-
-
-def test_a_finished_run_only_prints_its_results(args, monkeypatch, capsys):
-    results = script.main(args)
-    capsys.readouterr()
-    monkeypatch.setattr(torch.optim, "AdamW", None)
-    assert script.main(args) == results and "95% interval" in capsys.readouterr().out

@@ -10,6 +10,7 @@ import pytest
 from conftest import write_questions
 
 import ppo_text2sql as script
+from common import tables
 from tools import search_reward
 
 GOOD = """import os
@@ -43,7 +44,7 @@ def test_a_real_search_gives_a_file_that_the_script_takes(settings, server, tiny
     assert server.requests[0][:2] == ("/v1/chat/completions", "Bearer secret") and prompts(server) == [
         search_reward.BRIEF
     ]
-    assert script.read_json(settings.folder / "round1_1.json")["curves"]["reward/saw_key"] == [0]
+    assert tables.read_object(settings.folder / "round1_1.json")["curves"]["reward/saw_key"] == [0]
     assert not list(settings.folder.rglob("scored"))
     reward = script.choose_reward(script.Args(reward_file=str(settings.folder / "best_reward.py")))
     assert reward(None, "four")[0] == 4

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from conftest import TOKENIZER, make_db, public_data
@@ -67,6 +68,15 @@ def test_every_batch_has_the_same_share_of_each_kind_of_episode(course):
     for step in range(1, 12):
         kinds = Counter((lesson, len(turns)) for lesson, _, turns in course.batch(step, 10, "seed"))
         assert kinds == {("answer", 1): 2, ("look", 2): 2, ("guided", 2): 2, ("forced", 1): 2, ("repair", 2): 2}
+
+
+def test_beside_looks_no_lesson_answers_with_a_value_that_it_was_not_shown(course, db):
+    taught = [each for step in range(1, 12) for each in course.batch(step, 10, "seed")]
+    direct = [task for lesson, task, _ in taught if lesson not in ("look", "guided")]
+    assert direct and not any("oddly" in task.difficulty for task in direct)
+    assert sql_lessons.Course(course.tasks, ["answer"], 50).can_answer == course.tasks
+    task = Task("Who is in Oslofjord?", db, "SELECT id FROM owner WHERE city = 'Oslo'")
+    assert not sql_lessons.is_spelled(task) and sql_lessons.is_spelled(replace(task, evidence="city = 'Oslo'"))
 
 
 def test_data_with_nothing_to_look_up_is_taught_its_answers(db, capsys):

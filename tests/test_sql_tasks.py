@@ -90,7 +90,7 @@ def test_bird_layout(tmp_path):
     for file in "train/train.json", "dev_20240627/dev.json":
         (tmp_path / file).write_text(json.dumps([row]))
     train, _, test = load_data(Args(data=str(tmp_path)))
-    assert test == [Task("q", db, "SELECT 1", "a hint", "simple", "bird")]
+    assert [replace(task, schema="") for task in test] == [Task("q", db, "SELECT 1", "a hint", "simple", "bird")]
     assert train[0].db.parent.parent.name == "train_databases"
 
 
@@ -100,7 +100,7 @@ def test_our_splits_share_no_question_and_follow_the_data_seed(db):
     splits = load_data(args)
     golds = [{task.gold for task in tasks} for tasks in splits]
     assert all(golds) and sum(map(len, golds)) == len(set.union(*golds)) == 30
-    assert load_data(replace(args, seed=5)) == splits != sql_tasks.load_splits(replace(args, data_seed=5))
+    assert load_data(replace(args, seed=5)) == splits != load_data(replace(args, data_seed=5))
     assert load_data(replace(args, eval_only=True))[2] == splits[2]
 
 
@@ -133,3 +133,12 @@ def test_files_for_spiders_evaluator(db):
     assert (db.parent / "predictions.sql").read_text() == "SELECT 1 + 'a b'\nno answer\nno answer\n"
     assert (db.parent / "gold.sql").read_text() == "SELECT 1\tpets\n" * 3
     assert sql.execute(db, "no answer").error
+
+
+@pytest.mark.parametrize("together", [1, 4])
+def test_an_epoch_draws_each_task_once_with_so_many_of_a_database_in_a_row(together):
+    tasks = [Task(str(number), f"db{number % 10}", "") for number in range(80)]
+    steps = [sql_tasks.draw(tasks, step, 8, "seed", together) for step in range(1, 11)]
+    assert sorted((task for step in steps for task in step), key=lambda task: int(task.question)) == tasks
+    databases = sum(len({task.db for task in step}) for step in steps) / len(steps)
+    assert databases > 5 if together == 1 else databases <= 2
