@@ -10,8 +10,8 @@
 5. Update on the clipped policy-gradient loss of the sampled tokens alone, and go back to 2.
 
 Sources: GRPO (arXiv:2402.03300), DAPO (arXiv:2503.14476), Dr. GRPO (arXiv:2503.20783), and SkyRL-SQL for the task.
-Departures: the warm start, since a small model never calls a tool by chance; an answer must also match on "twins"
-of the database, with rows removed, or a copied `SELECT 6` would pay; DAPO's clip and token average, and no KL term.
+Departures: the warm start, since a small model never calls a tool by chance; an answer must keep up with "twins"
+of the database, with rows changed, or a copied `SELECT 6` would pay; DAPO's clip and token average, and no KL term.
 """
 
 import gc
@@ -58,7 +58,7 @@ DIVERGED = "error: training diverged; start a new run with a lower --learning-ra
 @dataclass
 class Args:
     data: str | None = None
-    """Spider's or BIRD's folder, or a JSON, JSONL, CSV or TSV file; by default the bundled sample"""
+    """Spider's or BIRD's folder, or a JSON, CSV, TSV, Parquet or .xlsx file; by default the bundled sample"""
     eval_data: str | None = None
     """the reported split; by default the data set's dev or test split, else a fifth of --data"""
     val_data: str | None = None
@@ -86,6 +86,8 @@ class Args:
     """seeds the order of questions and the sampling"""
     data_seed: int = 0
     """seeds the splits and their samples"""
+    split_by: sql_tasks.SplitBy = "query"
+    """where a split is drawn from --data, paraphrases of one query stay on one side, or only copies of a question"""
     device: str | None = None
     """by default CUDA, then MPS, then CPU"""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
@@ -134,10 +136,12 @@ class Args:
     """rows of a result that the model sees"""
     max_chars: int = 9000
     """characters of a result that the model sees"""
-    reward_rule: sql.Rule = "spider_keep_distinct"
-    """how the reward compares rows; the reported score uses the data set's own rule"""
+    reward_rule: sql.Rule = "sound"
+    """how the reward compares rows"""
+    score_rule: sql_tasks.ScoreRule = "auto"
+    """how scores compare rows; auto is Spider's or BIRD's own rule on their data, and sound on any other"""
     twins: int = sql.DEFAULT_TWINS
-    """variants of the database on which an answer must match too, for the reward and the guarded score"""
+    """changed versions of each table that expose a copied answer, for the reward and the guarded score (0: none)"""
     sql_timeout: float = 30.0
     """seconds that a query may run"""
     sql_workers: int = 4
@@ -204,7 +208,8 @@ def check_args(args: Args) -> None:
         raise ValueError("--group-size must be at least 2, since an episode is compared with the others of its group")
     if args.max_turns == 0 and not args.final_summary:
         raise ValueError("--max-turns 0 leaves the model no turn unless --final-summary is on")
-    run_folder.check_not_a_run(args.model)
+    run_folder.check_flags(asdict(args))
+    choose_hardware(args)
     if os.environ.get("WORLD_SIZE", "1") != "1" and not torch.distributed.is_initialized():
         raise ValueError("this trains on one device; for more, use torchrun -m tools.train_distributed SCRIPT FLAGS")
 
@@ -214,9 +219,9 @@ def check_args(args: Args) -> None:
 
 def load_data(args: Args) -> list[list[Task]]:
     """The training, validation and reported questions."""
-    sources = sql_tasks.Sources(args.data or SAMPLE, args.eval_data, args.val_data, args.db_root, args.db)
+    sources = sql_tasks.Sources(args.data, args.eval_data, args.val_data, args.db_root, args.db, args.split_by, SAMPLE)
     splits = sql_tasks.load_splits(sources, args.val_size, args.eval_size, args.data_seed, args.eval_only)
-    splits = sql_tasks.check_splits(splits, args.sql_timeout, args.keep_empty_gold)
+    splits = sql_tasks.check_splits(splits, args.sql_timeout, args.keep_empty_gold, args.score_rule)
     return sql_tasks.add_schemas(splits, args.tables, args.schema_values, args.schema_notes)
 
 
@@ -255,7 +260,7 @@ def env_step(args: Args, db: Path, text: str, turn: int) -> Outcome:
 
     query = call.arguments.get("sql_query") if call.name == "execute_sql" else None
     if isinstance(query, str):
-        result = sql.execute(db, query, timeout=args.sql_timeout, max_rows=args.max_rows, strict=True)
+        result = sql.execute(db, query, timeout=args.sql_timeout, max_rows=args.max_rows, strict=True).checked()
     else:
         query, result = None, sql.Result(error=BAD_CALL)
     observation = tool_response(sql.result_text(result, args.max_chars))
@@ -491,7 +496,7 @@ def report(args: Args, run: "Run", chat: Chat, tasks: list[Task]) -> dict:
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    """Also reads flags as a W&B agent writes them: --track=True, --sql_rate=None, --tables=['a', 'b']."""
+    """Also reads flags as a W&B agent writes them: --track=True, --decay_steps=None, and lists as [1, 2]."""
     words: list[str] = []
     for word in sys.argv[1:] if argv is None else argv:
         for part in word.split("=", 1) if word.startswith("--") else [word]:
@@ -516,7 +521,7 @@ def choose_hardware(args: Args) -> tuple[torch.device, torch.dtype]:
     except (RuntimeError, AssertionError, ImportError):
         raise ValueError(f"--device {args.device} is not available here; try {best}") from None
     cpu = torch.cpu.get_capabilities()
-    # This sends fp32 products to oneDNN, which is twice as fast as MKL on AMD's CPUs. Only AMX would round them.
+    # Despite its name this stays fp32, as only AMX rounds. It picks oneDNN, up to twice as fast on AMD's CPUs.
     if cpu.get("avx512_f") and not cpu.get("amx_bf16"):
         torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
     fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -603,7 +608,7 @@ class Run:
         self.history: list[dict] = self.saved["history"]
         self.step: int = self.history[-1]["step"] if self.history else -1  # the warm start ends at 0
         if not self.finished:
-            needs_model = self.kept_step() != self.step and "best" not in self.saved  # format 1 kept them as "best"
+            needs_model = self.kept_step() != self.step and "best" not in self.saved  # a format 1 checkpoint's key
             run_folder.check_resumable(self.dir, self.step, needs_model, self.args.total_steps, self.args.decay_steps)
 
     def start(self) -> None:
@@ -649,7 +654,8 @@ class Run:
     def is_due(self, step: int, every: int, sft_every: int = 0) -> bool:
         """At the end of each stage, and after so many steps of RL, or of the warm start."""
         count, every = (step, every) if step > 0 else (len(self.history) + 1, sft_every)
-        return step in (0, self.args.total_steps) or (every > 0 and count % every == 0)
+        may_be_kept = self.stopping and step > 0 and self.args.keep == "best"  # the run may never go on
+        return step in (0, self.args.total_steps) or may_be_kept or (every > 0 and count % every == 0)
 
     def validate(self, step: int, metrics: dict[str, float], evaluate: Callable[[], dict]) -> None:
         start, scored = time.perf_counter(), evaluate()
@@ -822,9 +828,9 @@ def main(args: Args) -> dict:
     go_on = ""  # what to tell the user if the run stops, once it has begun
     try:
         with ExitStack() as cleanup:
-            check_args(args)  # The data comes first, so that a mistake in it shows before any model loads.
+            check_args(args)
             sql.configure(args.sql_workers, args.sql_rate)
-            loaded, val, test = load_data(args)
+            loaded, val, test = load_data(args)  # first, so that a mistake in it shows before any model loads
             chat = Chat(args.model, args.system_prompt)
             train = [task for task in loaded if not start_episode(args, chat, task).done]
             if loaded and not train:

@@ -51,21 +51,21 @@ from common.icd_tasks import Data, Example, open_image
 
 PRINTED = ("score", "shots_")  # the columns of the closing table
 SOURCES = ["beam", "sample", "random"]  # of candidates
-DIVERGED = "error: training diverged; start a new run with a lower --learning-rate or --sft-learning-rate"
+DIVERGED = "error: training diverged; start a new run with a lower --learning-rate, or its sft or rce form"
 
 
 @dataclass
 class Args:
     data: str | None = None
-    """a JSONL file, or a folder with train.jsonl and optionally val.jsonl and test.jsonl; by default the sample"""
+    """a JSONL file or a table, or a folder with train and optionally val and test files; by default the sample"""
     eval_data: str | None = None
-    """the reported split; by default the folder's test.jsonl, else a tenth of --data"""
+    """the reported split; by default the folder's test file, else a tenth of --data"""
     val_data: str | None = None
-    """the validation split; by default the folder's val.jsonl, else up to a tenth of --data"""
+    """the validation split; by default the folder's val file, else up to a tenth of --data"""
     metric: Literal["auto", "vqa", "exact"] = "auto"
     """auto takes VQA accuracy when every question has four or more answers, and exact match when none has"""
     candidates: str | None = None
-    """train on this file of scored candidates, such as a run's candidates.json, and score no new ones"""
+    """train on this file of candidates, such as a run's candidates.json, with the rewards that it has stored"""
     cache_dir: str = "runs/cache"
     """keeps embeddings and the frozen model's answers; parallel runs may share it"""
 
@@ -80,7 +80,7 @@ class Args:
     max_new_tokens: int = 6
     """of an answer, which also ends at a line break"""
     max_prompt_tokens: int = 2048
-    """a longer prompt is not run, and scores 0"""
+    """a longer prompt is not run: it scores 0 in evaluation, and its candidate is not trained on"""
     text_encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
     """embeds questions and answers; a CLIP model works"""
     image_encoder: str = "facebook/dinov2-small"
@@ -169,7 +169,7 @@ class Args:
     kl_coef: float = 0.1
     """the first weight of the KL term against the pointer after RCE"""
     kl_band: list[float] = field(default_factory=lambda: [1.0, 3.0])
-    """that weight is divided by 1.5 when the KL of a pick is below this band, and multiplied when above"""
+    """that weight falls by 1.5 when a pick's KL is below this band, and rises above it; so wide, it only brakes"""
     max_grad_norm: float = 1.0
     """gradients are clipped to this norm"""
     rollout_tokens: int = 1024
@@ -192,11 +192,14 @@ def check_args(args: Args) -> None:
         raise ValueError("--group must give at least 2 candidates from sources whose --source-weights are above 0")
     if args.shots > min(args.pool_size, len(args.shot_weights)) or not any(args.shot_weights[: args.shots]):
         raise ValueError("--shots needs as many --shot-weights, not all 0, and a --pool-size at least as large")
+    if not args.candidates and compute_reward(args, [1.0] * args.shots)[0] < 0.1:
+        raise ValueError("a group needs a reward of 0.1, so raise --hard-weight, --soft-weight or --shot-weights")
     if not args.frozen_model and (args.eval_only or not args.candidates):
         raise ValueError("--frozen-model None can only train, and needs --candidates")
     if args.eval_only and not args.model:
         raise ValueError("--eval-only needs a saved pointer as --model")
-    run_folder.check_not_a_run(args.model)
+    run_folder.check_flags(asdict(args))
+    choose_hardware(args)
 
 
 # ------------------------------------------------------------------------------------------------------ Data and prompt
@@ -341,7 +344,10 @@ class Pointer(nn.Module):
         nn.init.zeros_(self.output.bias)
 
     def forward(self, index: Index, questions: list[int], pools: Tensor, picks: Tensor, shots: int) -> Tensor:
-        """Logits [Q, C, S + 1, P] before each pick and after the last, from `pools` [Q, P] and `picks` [Q, C, S]."""
+        """Logits [Q, C, S + 1, P] before each pick and after the last, from `pools` [Q, P] and `picks` [Q, C, S].
+
+        There are Q questions, each with P places in its pool and C candidates of S picks so far.
+        """
         real, unit = pools >= 0, math.sqrt(index.answers.shape[1])  # times `unit`, an embedding's entries are near 1
         members, places = pools.clamp(min=0).unique(return_inverse=True)  # each demonstration is projected once
         query = index.queries[questions]
@@ -350,7 +356,7 @@ class Pointer(nn.Module):
 
         # A prior over the pool, [Q, P]: how near each question is, and how near its answer is to the guess.
         cosines = (query @ index.queries[members].T).gather(1, places).masked_fill(~real, -1.0)
-        agreement = (index.guesses[questions] @ index.answers[members].T).gather(1, places)
+        agreement = (index.guesses[questions] @ index.answers[members].T).gather(1, places) * real
         similarity = cosines * self.SIMILARITY_SCALE * self.sharpness
         prior = similarity + agreement * self.AGREEMENT_SCALE * self.trust
 
@@ -364,6 +370,7 @@ class Pointer(nn.Module):
         logits = logits / keys.shape[2] + prior[:, None, None]
 
         allowed = real | ((~real).cumsum(dim=1) <= shots - real.sum(dim=1, keepdim=True))  # "none" fills a short pool
+        # [Q, C, S + 1, P]: which places were picked before each step.
         taken = nn.functional.pad(nn.functional.one_hot(picks, pools.shape[1]).cumsum(dim=2), (0, 0, 1, 0)) > 0
         return logits.masked_fill(taken | ~allowed[:, None, None], -1e9)
 
@@ -378,6 +385,8 @@ def rollout(
     totals = torch.zeros(len(pools), 1, device=pools.device)
     for _ in range(args.shots):
         logprobs = (pointer(index, questions, pools, picks, args.shots)[:, :, -1] / args.temperature).log_softmax(dim=2)
+        if logprobs.isnan().any():
+            sys.exit(DIVERGED)
         if source == "beam":
             scores = (totals[..., None] + logprobs).flatten(1)
             totals, best = scores.topk(min(size, scores.shape[1]))
@@ -404,7 +413,7 @@ def collect(args: Args, pointer: Pointer, frozen: Frozen, index: Index, question
     answered = ask(frozen, index, [group.question for group, _, _ in picked], lists)
     for (group, source, picks), answers in zip(picked, answered, strict=True):
         reward, by_shots = compute_reward(args, [answer["accuracy"] for answer in answers])
-        reward, last = rewards.mix({"compute_reward": [reward]}, 1).item(), answers[-1]  # it refuses NaN
+        reward, last = rewards.mix({"compute_reward": [reward]}, 1).item(), answers[-1]  # it refuses NaN, and rounds
         group.candidates.append(Candidate(picks, source, reward, last["output"] is None, last["accuracy"], by_shots))
     return groups
 
@@ -471,8 +480,8 @@ def action_logprobs(
     picks = tensor([each + each[:1] * (size - len(each)) for each in lists])
     pools = tensor([group.pool + [-1] * (longest - len(group.pool)) for group in groups])
     logits = pointer(index, [group.question for group in groups], pools, picks[..., :-1], args.shots)
-    everything = (logits / temperature).log_softmax(dim=3).flatten(0, 1)
-    return everything.gather(2, picks.flatten(0, 1)[..., None])[..., 0], everything
+    pool_logprobs = (logits / temperature).log_softmax(dim=3).flatten(0, 1)
+    return pool_logprobs.gather(2, picks.flatten(0, 1)[..., None])[..., 0], pool_logprobs
 
 
 def sft_loss(args: Args, pointer: Pointer, index: Index, groups: list[Group], tau: float | None) -> Tensor:
@@ -541,7 +550,7 @@ def report(args: Args, run: "Run", frozen: Frozen, index: Index, data: Data) -> 
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    """Also reads flags as a W&B agent writes them: --track=True, --sql_rate=None, --tables=['a', 'b']."""
+    """Also reads flags as a W&B agent writes them: --track=True, --decay_steps=None, and lists as [1, 2]."""
     words: list[str] = []
     for word in sys.argv[1:] if argv is None else argv:
         for part in word.split("=", 1) if word.startswith("--") else [word]:
@@ -566,7 +575,7 @@ def choose_hardware(args: Args) -> tuple[torch.device, torch.dtype]:
     except (RuntimeError, AssertionError, ImportError):
         raise ValueError(f"--device {args.device} is not available here; try {best}") from None
     cpu = torch.cpu.get_capabilities()
-    # This sends fp32 products to oneDNN, which is twice as fast as MKL on AMD's CPUs. Only AMX would round them.
+    # Despite its name this stays fp32, as only AMX rounds. It picks oneDNN, up to twice as fast on AMD's CPUs.
     if cpu.get("avx512_f") and not cpu.get("amx_bf16"):
         torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
     fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -633,7 +642,7 @@ class Run:
         self.history: list[dict] = self.saved["history"]
         self.step: int = self.history[-1]["step"] if self.history else -1  # the warm start ends at 0
         if not self.finished:
-            needs_model = self.kept_step() != self.step and "best" not in self.saved  # format 1 kept them as "best"
+            needs_model = self.kept_step() != self.step and "best" not in self.saved  # a format 1 checkpoint's key
             run_folder.check_resumable(self.dir, self.step, needs_model, self.args.total_steps, self.args.decay_steps)
 
     def start(self) -> None:
@@ -679,7 +688,8 @@ class Run:
     def is_due(self, step: int, every: int, sft_every: int = 0) -> bool:
         """At the end of each stage, and after so many steps of RL, or of the warm start."""
         count, every = (step, every) if step > 0 else (len(self.history) + 1, sft_every)
-        return step in (0, self.args.total_steps) or (every > 0 and count % every == 0)
+        may_be_kept = self.stopping and step > 0 and self.args.keep == "best"  # the run may never go on
+        return step in (0, self.args.total_steps) or may_be_kept or (every > 0 and count % every == 0)
 
     def validate(self, step: int, metrics: dict[str, float], evaluate: Callable[[], dict]) -> None:
         start, scored = time.perf_counter(), evaluate()
@@ -763,6 +773,7 @@ def train_grpo(args: Args, run: Run, frozen: Frozen | None, index: Index, data: 
         taus = np.linspace(2, 0.5, args.rce_epochs * math.ceil(len(useful) / args.sft_batch_size)).tolist()
         print(f"{len(groups) - len(useful)} of {len(groups)} groups dropped: their rewards are equal, or all below 0.1")
         print(f"{sft_steps} supervised steps, then {len(taus)} of RCE, then {args.total_steps} of GRPO")
+        # Each step's number within its stage, and its tau, which is None in the supervised stage.
         plan: list[tuple[int, float | None]] = [*enumerate([None] * sft_steps, 1), *enumerate(taus, 1)]
         metrics: dict[str, float] = {}
         for number, tau in tqdm(plan[len(run.history) :], "warm start"):
@@ -798,21 +809,19 @@ def train_grpo(args: Args, run: Run, frozen: Frozen | None, index: Index, data: 
         learning_rate = args.learning_rate * min(1.0, step / max(1, args.warmup_steps))
         if args.decay_steps:
             learning_rate *= 1 - (step - 1) / args.decay_steps
-        kl_coef, total_picks = (
-            choose_kl_coef(args, run.history[-1]),
-            args.shots * sum(len(g.candidates) for g in groups),
-        )
+        kl_coef = choose_kl_coef(args, run.history[-1])
+        total_picks = args.shots * sum(len(group.candidates) for group in groups)
         stats: dict[str, list[float]] = defaultdict(list)
         if useful := [group for group in groups if group.has_signal]:
             with torch.no_grad():
                 old_logprobs, _ = action_logprobs(args, old_policy, index, useful, args.temperature)
-                _, ref_pool = action_logprobs(args, reference, index, useful, args.temperature)
+                _, ref_pool_logprobs = action_logprobs(args, reference, index, useful, args.temperature)
             device = old_logprobs.device
             advantages = pad([compute_advantages(args, group) for group in useful], device).view(-1, 1)
             mask = pad([[1.0] * len(group.candidates) for group in useful], device).view(-1, 1).expand(-1, args.shots)
             for _ in range(args.update_epochs):
-                logprobs, pool = action_logprobs(args, policy, index, useful, args.temperature)
-                kl = (pool.exp() * (pool - ref_pool)).sum(dim=2)  # over the whole pool, so exact
+                logprobs, pool_logprobs = action_logprobs(args, policy, index, useful, args.temperature)
+                kl = (pool_logprobs.exp() * (pool_logprobs - ref_pool_logprobs)).sum(dim=2)  # exact
                 loss, per_pick = grpo_loss(args, logprobs, old_logprobs, kl, mask, advantages, kl_coef, total_picks)
                 loss.backward()
                 stats["loss"].append(loss.item())
@@ -841,8 +850,8 @@ def main(args: Args) -> dict:
     go_on = ""  # what to tell the user if the run stops, once it has begun
     try:
         with ExitStack() as cleanup:
-            check_args(args)  # The data comes first, so that a mistake in it shows before any model loads.
-            data = load_data(args)
+            check_args(args)
+            data = load_data(args)  # first, so that a mistake in it shows before any model loads
             stored = read_groups(args, data, Path(args.candidates)) if args.candidates else []
             if args.candidates and not any(group.has_signal for group in stored):
                 raise ValueError(f"{args.candidates}: no group has rewards that differ and reach 0.1")

@@ -44,6 +44,7 @@ from transformers import Cache, PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from common import batches, files, rec_tasks, results, rewards, run_folder, tables
+from common.rec_sasrec import sasrec_logits
 from common.rec_tasks import Catalogue, Data, Row
 from common.rec_trie import Trie, action_mask, build_trie
 
@@ -62,7 +63,7 @@ class Args:
     val_data: str | None = None
     """the validation rows; by default those in valid/, else a tenth of the training histories"""
     max_history: int = 10
-    """the model reads this many of a history's newest items"""
+    """the model reads this many of a history's newest items; with no test/ or valid/, it also decides the split"""
     recency: int = 1
     """for a training file in time order: both stages draw its last row this many times as often as its first"""
     crop: float = 0.0
@@ -140,7 +141,7 @@ class Args:
     sft_batch_size: int = 128
     """rows in a supervised step"""
     sft_learning_rate: float = 3e-3
-    """the warm start's peak learning rate, which then falls to 0"""
+    """the warm start's peak learning rate, which then falls to 0; a pretrained --model needs about a tenth"""
     sft_weight_decay: float = 0.1
     """of AdamW, in the warm start alone"""
     total_steps: int = 80
@@ -162,7 +163,7 @@ class Args:
     update_epochs: int = 1
     """updates on each rollout"""
     clip_coef: float = 0.2
-    """the ratio is clipped this far from 1"""
+    """the ratio is clipped this far from 1, which acts from the second of --update-epochs"""
     scale_rewards: rewards.Scale = "group"
     """which standard deviation divides the advantages"""
     kl_coef: float = 0.1
@@ -190,7 +191,8 @@ def check_args(args: Args) -> None:
         raise ValueError("--ks must lie between 1 and --eval-beams, which must be at least 10")
     if args.eval_only and not args.model:
         raise ValueError("--eval-only needs a trained --model")
-    run_folder.check_not_a_run(args.model)
+    run_folder.check_flags(asdict(args))
+    choose_hardware(args)
 
 
 # ------------------------------------------------------------------------------------------------------ Data and prompt
@@ -219,7 +221,7 @@ def encode_prompts(args: Args, tokenizer: Tokenizer, catalogue: Catalogue, rows:
 # --------------------------------------------------------------------------------------------------------------- Reward
 
 
-# From a rollout's rows, and their candidates as [groups, size] in rank order, to a flat list. None means unknown.
+# From a rollout's rows, and their candidates as [groups, size] in rank order, to a flat list.
 Reward = Callable[[list[Row], Tensor], Sequence[float | None]]
 
 
@@ -237,12 +239,12 @@ def ranking_reward(catalogue: Catalogue, rows: list[Row], candidates: Tensor) ->
 def compute_reward(
     args: Args, functions: dict[str, Reward], rows: list[Row], candidates: Tensor
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The weighted sum of the raw rewards, [groups, size], and each of them."""
+    """The weighted sum of the raw rewards, [groups, size], and each of them. None gets its group's lowest value."""
     parts = {}
     for name, function in functions.items():
         given = function(rows, candidates)
-        known = [0.0 if value is None else value for value in given] if isinstance(given, list) else given
-        values = rewards.mix({name: known}, candidates.numel()).view(candidates.shape)  # type: ignore[dict-item]
+        filled = [0.0 if value is None else value for value in given] if isinstance(given, list) else given
+        values = rewards.mix({name: filled}, candidates.numel()).view(candidates.shape)  # type: ignore[dict-item]
         unknown = torch.tensor([value is None for value in given]).view(candidates.shape)
         lowest = values.masked_fill(unknown, torch.inf).amin(dim=1, keepdim=True).nan_to_num(posinf=0.0)
         parts[name] = torch.where(unknown, lowest, values)
@@ -255,6 +257,9 @@ def load_rewards(args: Args, catalogue: Catalogue) -> dict[str, Reward]:
     names += ["file"] * bool(args.reward_file) + ["model"] * bool(args.reward_model)
     if len(args.reward_weights) not in (0, len(names)) or not all(map(math.isfinite, args.reward_weights)):
         raise ValueError(f"--reward-weights needs one number for each of: {', '.join(names)}")
+    for flag, name in ("sasrec", "sasrec"), ("embeddings", "semantic"):
+        if getattr(args, flag) and name not in names:
+            print(f"warning: --{flag} is not used, as --reward-type is not {name}", file=sys.stderr)
     loaders = {"semantic": load_semantic, "sasrec": load_sasrec, "file": load_reward_file, "model": load_reward_model}
     plain = {"rule": partial(rule_reward, catalogue), "ranking": partial(ranking_reward, catalogue)}
     return {name: plain.get(name) or loaders[name](args, catalogue) for name in names}
@@ -298,21 +303,10 @@ def load_semantic(args: Args, catalogue: Catalogue) -> Reward:
     def reward(rows: list[Row], candidates: Tensor) -> list[float | None]:
         cosines = []
         for row, item in catalogue.pair_up(rows, candidates):
-            item = row.target if catalogue.number[item] == catalogue.number[row.target] else item  # a hit is a hit
             cosines.append(float(vectors[item] @ vectors[row.target]) if {item, row.target} <= vectors.keys() else None)
         return cosines
 
     return reward
-
-
-def sasrec_logits(model: PreTrainedModel, tokens: dict[str, int], histories: list[list[str]]) -> Tensor:
-    """[histories, tokens]. Token 0 opens each history, and items with no token are passed over."""
-    known = [[tokens[item] for item in history if item in tokens] for history in histories]
-    sequences = [[0, *ids[1 - model.config.n_positions :]] for ids in known]
-    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, sequences)), batch_first=True).to(model.device)
-    ends = [len(sequence) - 1 for sequence in sequences]
-    hidden = model.base_model(ids, attention_mask=torch.ones_like(ids), use_cache=False).last_hidden_state
-    return model.get_output_embeddings()(hidden[range(len(ends)), ends])
 
 
 def load_sasrec(args: Args, catalogue: Catalogue) -> Reward:
@@ -324,8 +318,8 @@ def load_sasrec(args: Args, catalogue: Catalogue) -> Reward:
 
     def reward(rows: list[Row], candidates: Tensor) -> list[float | None]:
         logits = sasrec_logits(model, tokens, [row.history for row in rows]).cpu()
-        items = [(group, catalogue.items[number][0]) for group, each in enumerate(candidates) for number in each]
-        return [logits[group, tokens[item]].item() if item in tokens else None for group, item in items]
+        items, size = [item for _, item in catalogue.pair_up(rows, candidates)], candidates.shape[1]
+        return [logits[n // size, tokens[item]].item() if item in tokens else None for n, item in enumerate(items)]
 
     return reward
 
@@ -431,21 +425,21 @@ def search(
     seen = real[:, None]  # [rows, candidates, slots]: each candidate's prompt and earlier tokens
     hidden = forward(args, model, ids, positions, seen, cache)[:, -1:]
     nodes = torch.zeros_like(rows)  # [rows, candidates]: at first there is one, at the root
-    chosen = torch.zeros(len(ids), 1, 0, device=model.device)  # [rows, candidates, levels]: their log-probabilities
-    for level, table in enumerate(trie.branches):
+    so_far = torch.zeros(len(ids), 1, 0, device=model.device)  # [rows, candidates, levels]: their log-probabilities
+    for level, table in enumerate(trie.branches):  # [nodes, branches]: each child's place in the vocabulary, or -1
         logprobs = branch_logprobs(id_logits(model, trie, hidden) / temperature, table[nodes])
         if logprobs.isnan().any():
             sys.exit(DIVERGED)
-        parents, branch = choose(chosen.sum(dim=2), logprobs)
-        chosen = torch.cat([chosen[rows, parents], logprobs[rows, parents, branch][..., None]], dim=2)
+        parents, branch = choose(so_far.sum(dim=2), logprobs)
+        so_far = torch.cat([so_far[rows, parents], logprobs[rows, parents, branch][..., None]], dim=2)
         tokens = trie.vocabulary[table[nodes[rows, parents], branch]]
-        nodes = trie.first[level][nodes[rows, parents]] + branch
+        nodes = trie.first[level][nodes[rows, parents]] + branch  # siblings are numbered in a row
         if level + 1 < len(trie.branches):
             itself = torch.eye(nodes.shape[1], dtype=torch.bool, device=model.device).expand(len(ids), -1, -1)
             seen = torch.cat([seen[rows, parents], itself], dim=2)
             hidden = forward(args, model, tokens, (positions[:, -1:] + level + 1).expand_as(tokens), seen, cache)
-    order = chosen.sum(dim=2).argsort(dim=1, descending=True, stable=True)
-    return nodes[rows, order].cpu(), chosen[rows, order].cpu()
+    order = so_far.sum(dim=2).argsort(dim=1, descending=True, stable=True)
+    return nodes[rows, order].cpu(), so_far[rows, order].cpu()
 
 
 def rollout(
@@ -477,7 +471,7 @@ def grpo_loss(
     unclipped = -advantages * ratio
     clipped = -advantages * ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     log_ratio = (ref_logprobs - logprobs).clamp(max=20)
-    kl = log_ratio.exp() - log_ratio - 1  # Schulman's k3 estimate
+    kl = log_ratio.exp() - log_ratio - 1  # Schulman's k3; on beams it is a penalty, and no estimate
     loss = ((torch.max(unclipped, clipped) + args.kl_coef * kl) * mask).sum() / total_tokens
     return loss, {"kl": kl, "clip_fraction": (clipped > unclipped).float()}
 
@@ -489,10 +483,10 @@ def action_logprobs(
     ids, positions, real = pad_left(prompts, model.device)
     candidates, length = candidates.to(model.device), ids.shape[1]
     fed = trie.tokens[candidates, :-1]  # [prompts, size, depth - 1], as an ID's last token predicts nothing
-    owners, levels = torch.ones_like(fed[0]).nonzero().T  # of each slot after the history
+    owners, levels = torch.ones_like(fed[0]).nonzero().T  # each later slot's candidate and level: (0, 0), (0, 1)...
     owners = torch.cat([owners.new_full([length], -1), owners])  # -1 is the history, which every candidate sees
     real = torch.cat([real, real.new_ones(len(real), len(levels))], dim=1)
-    visible = real[:, None] & ((owners == -1) | (owners == owners[:, None]))
+    visible = real[:, None] & ((owners == -1) | (owners == owners[:, None]))  # [prompts, slots, slots]
     positions = torch.cat([positions, positions[:, -1:] + 1 + levels], dim=1)
     hidden = forward(args, model, torch.cat([ids, fed.flatten(1)], dim=1), positions, visible)
     logits = id_logits(model, trie, hidden[:, length - 1 :]) / temperature
@@ -538,7 +532,7 @@ def report(args: Args, run: "Run", data: Data) -> dict:
         rankings = rec_tasks.rank_by_counts(data.catalogue, counted[stage], data.test, max([10, *args.ks]))
         return rec_tasks.measure(data.catalogue, data.test, rankings, args.ks)
 
-    counted = {"popularity": [], "markov": data.train}  # the rows in which each baseline counts what followed what
+    counted = {"popularity": [], "markov": data.train}  # with no rows to count, Markov falls back on popularity
     scored = run.score_stages(score, baselines=list(counted))
     results.print_change(scored, lambda record: f"{record['output'][:10]}, where the target is {record['reference']!r}")
     return run.write_results(scored, metric="ndcg@10")
@@ -548,7 +542,7 @@ def report(args: Args, run: "Run", data: Data) -> dict:
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    """Also reads flags as a W&B agent writes them: --track=True, --sql_rate=None, --tables=['a', 'b']."""
+    """Also reads flags as a W&B agent writes them: --track=True, --decay_steps=None, and lists as [1, 2]."""
     words: list[str] = []
     for word in sys.argv[1:] if argv is None else argv:
         for part in word.split("=", 1) if word.startswith("--") else [word]:
@@ -573,7 +567,7 @@ def choose_hardware(args: Args) -> tuple[torch.device, torch.dtype]:
     except (RuntimeError, AssertionError, ImportError):
         raise ValueError(f"--device {args.device} is not available here; try {best}") from None
     cpu = torch.cpu.get_capabilities()
-    # This sends fp32 products to oneDNN, which is twice as fast as MKL on AMD's CPUs. Only AMX would round them.
+    # Despite its name this stays fp32, as only AMX rounds. It picks oneDNN, up to twice as fast on AMD's CPUs.
     if cpu.get("avx512_f") and not cpu.get("amx_bf16"):
         torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
     fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -610,7 +604,8 @@ def load_model(args: Args, catalogue: Catalogue, source: str | None) -> tuple[Pr
 def check_model(args: Args, model: PreTrainedModel, tokenizer: Tokenizer, data: Data) -> None:
     """Refuse a model that a packed row would silently get wrong, such as one with recurrent layers or ALiBi."""
     trie = build_trie(data.catalogue, tokenizer, model.device)
-    longest = max(map(len, encode_prompts(args, tokenizer, data.catalogue, data.train + data.val + data.test)))
+    row = max(data.train + data.val + data.test, key=lambda row: make_prompt(args, data.catalogue, row).count("<"))
+    longest = len(encode_prompts(args, tokenizer, data.catalogue, [row])[0])  # each ID token has one "<"
     for name in ("max_position_embeddings", "sliding_window"):
         if (limit := getattr(model.config, name, None)) and limit < longest + len(trie.branches):
             raise ValueError(f"--model {args.model} has a {name} of {limit}: lower --max-history")
@@ -648,7 +643,7 @@ class Run:
         self.history: list[dict] = self.saved["history"]
         self.step: int = self.history[-1]["step"] if self.history else -1  # the warm start ends at 0
         if not self.finished:
-            needs_model = self.kept_step() != self.step and "best" not in self.saved  # format 1 kept them as "best"
+            needs_model = self.kept_step() != self.step and "best" not in self.saved  # a format 1 checkpoint's key
             run_folder.check_resumable(self.dir, self.step, needs_model, self.args.total_steps, self.args.decay_steps)
 
     def start(self) -> None:
@@ -694,7 +689,8 @@ class Run:
     def is_due(self, step: int, every: int, sft_every: int = 0) -> bool:
         """At the end of each stage, and after so many steps of RL, or of the warm start."""
         count, every = (step, every) if step > 0 else (len(self.history) + 1, sft_every)
-        return step in (0, self.args.total_steps) or (every > 0 and count % every == 0)
+        may_be_kept = self.stopping and step > 0 and self.args.keep == "best"  # the run may never go on
+        return step in (0, self.args.total_steps) or may_be_kept or (every > 0 and count % every == 0)
 
     def validate(self, step: int, metrics: dict[str, float], evaluate: Callable[[], dict]) -> None:
         start, scored = time.perf_counter(), evaluate()
@@ -862,8 +858,8 @@ def main(args: Args) -> dict:
     go_on = ""  # what to tell the user if the run stops, once it has begun
     try:
         with ExitStack() as cleanup:
-            check_args(args)  # The data comes first, so that a mistake in it shows before any model loads.
-            data = load_data(args)
+            check_args(args)
+            data = load_data(args)  # first, so that a mistake in it shows before any model loads
             functions = load_rewards(args, data.catalogue) if args.total_steps and not args.eval_only else {}
             run = Run(args, cleanup)
             print(f"{len(data.catalogue.number)} items and {len(data.train)} training rows, in {run.dir}")

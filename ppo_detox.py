@@ -4,8 +4,8 @@
     python ppo_detox.py --data path/to/paradetox.tsv
 
 1. Warm start: imitate the reference rewrites.
-2. Draw some sources, and sample rewrites of them. A value head guesses the reward to come at each token.
-3. Frozen judges score each rewrite: is it toxic, does it keep the meaning, is it fluent? Mix that into one reward.
+2. Draw some sources, and sample rewrites of them. A value head guesses, at each token, the lead over the group.
+3. Frozen judges give J = STA (not toxic) x SIM (same meaning) x FL (fluent). Mix it with a base reward and BLEU.
 4. Each token pays for its KL from the frozen start, and the last one gets the reward. GAE makes advantages of that.
 5. Update on the clipped policy and value losses, in several epochs of minibatches. Adapt the KL's price, and go to 2.
 
@@ -46,7 +46,7 @@ from transformers.utils import ModelOutput
 
 from common import batches, detox_tasks, files, results, rewards, run_folder, tables
 from common.completions import Completion, describe, explain_ties, split_by_tokens
-from common.detox_tasks import Judge, Task, words
+from common.detox_tasks import Judge, Task
 
 PRINTED = ("score", "sta", "sim", "fl", "bleu", "audit")  # the columns of the closing table
 JUDGES = {  # by default: the published one, and the bundled sample's light one
@@ -62,7 +62,7 @@ DIVERGED = "error: training diverged; start a new run with a lower --learning-ra
 @dataclass
 class Args:
     data: str | None = None
-    """ParaDetox's folder, or a CSV or TSV file with `toxic` and `neutral...` columns; by default the bundled sample"""
+    """ParaDetox's folder, or a table with `toxic` and `neutral...` columns; by default the bundled sample"""
     eval_data: str | None = None
     """the reported split; by default a tenth of --data"""
     val_data: str | None = None
@@ -73,7 +73,7 @@ class Args:
     model: str = "facebook/bart-base"
     """an encoder-decoder's Hub name or folder"""
     init_from: str | None = None
-    """a run folder whose last policy and value head take the place of --model and the warm start"""
+    """a run folder whose last policy and value head take the place of --model and the warm start; keep it to resume"""
     run_dir: str | None = None
     """an empty folder for the run, by default a new one in runs/; a run's own folder resumes it, with its flags"""
     seed: int = 1
@@ -221,7 +221,8 @@ def check_args(args: Args) -> None:
         raise ValueError("--eval-only scores --model: pass the run's model/ folder in place of --init-from")
     if args.init_from and not Path(args.init_from, "checkpoint.pt").is_file():
         raise ValueError(f"--init-from {args.init_from} is not a run folder with a checkpoint.pt")
-    run_folder.check_not_a_run(args.model)
+    run_folder.check_flags(asdict(args))
+    choose_hardware(args)
 
 
 # ----------------------------------------------------------------------------------------------------------------- Data
@@ -253,6 +254,7 @@ def compute_reward(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The reward of each rewrite in a rollout, and its raw parts. A channel with no weight is not computed."""
     parts, channels = {}, {}
+    has_text = torch.tensor([bool(text) for text in texts])  # an empty rewrite earns 0, though no judge objects to it
     if weights["base"]:
         base = torch.zeros(len(texts))
         if args.alpha:
@@ -263,12 +265,12 @@ def compute_reward(
             base += args.beta * parts["cosine"]
         parts["short"] = torch.tensor([len(text.split()) < args.min_words for text in texts]).float()
         parts["copy"] = detox_tasks.copies(tasks, texts)
-        channels["base"] = parts["base"] = (base - 0.2 * parts["short"].maximum(parts["copy"])).clamp(-1, 1)
+        channels["base"] = parts["base"] = (base - 0.2 * parts["short"].maximum(parts["copy"])).clamp(-1, 1) * has_text
     if weights["j"]:
         parts["sta"] = 1 - judges["sta"](texts)
-        parts["sim"] = (1 + detox_tasks.cosine(judges["sim"], tasks, texts)) / 2
+        parts["sim"] = (1 + detox_tasks.cosine(judges["sim"], tasks, texts)) / 2  # evaluation takes the plain cosine
         parts["fl"] = judges["fl"](texts)
-        parts["j"] = (parts["sta"] * parts["sim"] * parts["fl"]).clamp(0, 1)
+        parts["j"] = (parts["sta"] * parts["sim"] * parts["fl"]).clamp(0, 1) * has_text
         channels["j"] = rewards.z_score(parts["j"], clip=2.5)
     if weights["bleu"]:
         bleus = [sacrebleu.sentence_bleu(text, task.references) for task, text in zip(tasks, texts, strict=True)]
@@ -280,7 +282,8 @@ def compute_reward(
 
 def choose_judges(args: Args) -> dict[str, str]:
     """The name of each judge that this run uses."""
-    names = {role: getattr(args, f"{role}_model") or usual[not args.data] for role, usual in JUDGES.items()}
+    is_sample = not (args.data or args.eval_data or args.val_data)
+    names = {role: getattr(args, f"{role}_model") or usual[is_sample] for role, usual in JUDGES.items()}
     base = not args.eval_only and any(channel_weights(args, step + 1)["base"] for step in range(args.total_steps))
     unused = {"toxicity": not (base and args.alpha), "similarity": not (base and args.beta)}
     names = {role: name for role, name in names.items() if not unused.get(role)}
@@ -305,8 +308,8 @@ def load_judge(name: str, label: str | None, device: torch.device, dtype: torch.
     if (name, label) == ("none", "acceptable"):
         return lambda texts: torch.ones(len(texts))
     if (name, label) == ("word-list", "toxic"):
-        rude = set(words(tables.read_text(detox_tasks.SAMPLE / "words.txt")))
-        return lambda texts: torch.tensor([not rude.isdisjoint(words(text)) for text in texts]).float()
+        rude = set(detox_tasks.words(tables.read_text(detox_tasks.SAMPLE / "words.txt")))
+        return lambda texts: torch.tensor([not rude.isdisjoint(detox_tasks.words(text)) for text in texts]).float()
 
     kind = transformers.AutoModelForSequenceClassification if label else transformers.AutoModel
     model, loading = kind.from_pretrained(name, dtype=dtype, output_loading_info=True)
@@ -528,7 +531,7 @@ def report(args: Args, run: "Run", judges: dict[str, Judge], tasks: list[Task]) 
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    """Also reads flags as a W&B agent writes them: --track=True, --sql_rate=None, --tables=['a', 'b']."""
+    """Also reads flags as a W&B agent writes them: --track=True, --decay_steps=None, and lists as [1, 2]."""
     words: list[str] = []
     for word in sys.argv[1:] if argv is None else argv:
         for part in word.split("=", 1) if word.startswith("--") else [word]:
@@ -553,7 +556,7 @@ def choose_hardware(args: Args) -> tuple[torch.device, torch.dtype]:
     except (RuntimeError, AssertionError, ImportError):
         raise ValueError(f"--device {args.device} is not available here; try {best}") from None
     cpu = torch.cpu.get_capabilities()
-    # This sends fp32 products to oneDNN, which is twice as fast as MKL on AMD's CPUs. Only AMX would round them.
+    # Despite its name this stays fp32, as only AMX rounds. It picks oneDNN, up to twice as fast on AMD's CPUs.
     if cpu.get("avx512_f") and not cpu.get("amx_bf16"):
         torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
     fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -607,7 +610,7 @@ class Run:
         self.history: list[dict] = self.saved["history"]
         self.step: int = self.history[-1]["step"] if self.history else -1  # the warm start ends at 0
         if not self.finished:
-            needs_model = self.kept_step() != self.step and "best" not in self.saved  # format 1 kept them as "best"
+            needs_model = self.kept_step() != self.step and "best" not in self.saved  # a format 1 checkpoint's key
             run_folder.check_resumable(self.dir, self.step, needs_model, self.args.total_steps, self.args.decay_steps)
 
     def start(self) -> None:
@@ -653,7 +656,8 @@ class Run:
     def is_due(self, step: int, every: int, sft_every: int = 0) -> bool:
         """At the end of each stage, and after so many steps of RL, or of the warm start."""
         count, every = (step, every) if step > 0 else (len(self.history) + 1, sft_every)
-        return step in (0, self.args.total_steps) or (every > 0 and count % every == 0)
+        may_be_kept = self.stopping and step > 0 and self.args.keep == "best"  # the run may never go on
+        return step in (0, self.args.total_steps) or may_be_kept or (every > 0 and count % every == 0)
 
     def validate(self, step: int, metrics: dict[str, float], evaluate: Callable[[], dict]) -> None:
         start, scored = time.perf_counter(), evaluate()
@@ -694,7 +698,7 @@ class Run:
 # ----------------------------------------------------------------------------------------------------------- Training
 
 
-def teach(args: Args, tokenizer: PreTrainedTokenizerBase, tasks: list[Task]) -> list[list[Completion]]:
+def make_targets(args: Args, tokenizer: PreTrainedTokenizerBase, tasks: list[Task]) -> list[list[Completion]]:
     """The warm start's targets for each source. A reference that the model cannot write is left out."""
     end, special = tokenizer(text_target="").input_ids[-1], set(tokenizer.all_special_ids)
     golds = []
@@ -775,8 +779,8 @@ def train_ppo(args: Args, run: Run, judges: dict[str, Judge], golds: list, train
         # Score, and compare each with its group.
         weights = channel_weights(args, step)
         reward, parts = compute_reward(args, judges, weights, tasks, texts)
-        scores = rewards.group_advantages(reward.view(-1, args.group_size), scale="none").flatten()
-        scores = scores if args.group_size > 1 else reward
+        centred = rewards.group_advantages(reward.view(-1, args.group_size), scale="none").flatten()
+        centred = centred if args.group_size > 1 else reward
         scored = time.perf_counter()
 
         # Each token pays for its KL from the start. The sampler's own record serves as the old policy.
@@ -787,11 +791,11 @@ def train_ppo(args: Args, run: Run, judges: dict[str, Judge], golds: list, train
         if reference:
             for rows in split_by_tokens(completions, range(len(completions)), args.micro_batch_tokens):
                 ref_logprobs, _ = action_logprobs(reference, [completions[row] for row in rows], args.temperature)
-                part = rows, slice(ref_logprobs.shape[1])
-                kl[part] = old_logprobs[part] - ref_logprobs
-        advantages, returns = compute_gae(args, scores.to(agent.device), kl_coef * kl, old_values, mask)
-        unexplained = advantages[mask.bool()].var(correction=0) / (returns[mask.bool()].var(correction=0) + 1e-8)
-        advantages = rewards.whiten(advantages, mask)
+                cells = rows, slice(ref_logprobs.shape[1])  # these rows, up to their longest output
+                kl[cells] = old_logprobs[cells] - ref_logprobs
+        advantages, returns = compute_gae(args, centred.to(agent.device), kl_coef * kl, old_values, mask)
+        value_errors, targets = advantages[mask.bool()], returns[mask.bool()]  # for the value head's metric
+        advantages = rewards.whiten(advantages, mask) * bool(centred.any())  # with all tied, it would scale up noise
 
         # Update. A group stays in one minibatch, where it shares its encoder pass.
         schedule = min(1.0, step / max(1, args.warmup_steps))
@@ -806,11 +810,11 @@ def train_ppo(args: Args, run: Run, judges: dict[str, Judge], golds: list, train
                 total_tokens = int(mask[minibatch].sum())
                 for rows in split_by_tokens(completions, minibatch.flatten().tolist(), args.micro_batch_tokens):
                     logprobs, values = action_logprobs(agent, [completions[row] for row in rows], args.temperature)
-                    part = rows, slice(logprobs.shape[1])
-                    fixed = old_logprobs[part], old_values[part], advantages[part], returns[part], mask[part]
+                    cells = rows, slice(logprobs.shape[1])
+                    fixed = old_logprobs[cells], old_values[cells], advantages[cells], returns[cells], mask[cells]
                     loss, means = ppo_loss(args, logprobs, values, *fixed, total_tokens)
                     loss.backward()
-                    means["sampler_gap"] = (logprobs - old_logprobs[part]).abs().sum() / total_tokens
+                    means["sampler_gap"] = (logprobs - old_logprobs[cells]).abs().sum() / total_tokens
                     for name, mean in means.items():
                         stats[-1][name] += mean.item()
                 stats[-1]["grad_norm"] = optimizer_step(args, optimizer, learning_rates)
@@ -821,7 +825,8 @@ def train_ppo(args: Args, run: Run, judges: dict[str, Judge], golds: list, train
             {f"losses/{name}": fmean(update[name] for update in stats) for name in stats[0]}
             | {
                 "losses/sampler_gap": stats[0]["sampler_gap"],  # only the first update has the weights that sampled
-                "losses/explained_variance": 1 - unexplained.item(),
+                "losses/explained_variance": 1
+                - float(value_errors.var(correction=0) / (targets.var(correction=0) + 1e-8)),
                 "losses/kl": kl.sum(dim=1).mean().item(),
                 "charts/reward": reward.mean().item(),
                 "charts/no_signal": (compared == compared[:, :1]).all(dim=1).float().mean().item(),
@@ -838,7 +843,7 @@ def train_ppo(args: Args, run: Run, judges: dict[str, Judge], golds: list, train
         metrics |= {f"weights/{channel}": weight for channel, weight in weights.items()}
         bar.set_postfix(reward=metrics["charts/reward"], kl=metrics["losses/kl"])
         episodes = [{"input": task.source, "output": text} for task, text in zip(tasks, texts, strict=True)]
-        finish_step(step, metrics, results.with_rewards(episodes, reward, scores))
+        finish_step(step, metrics, results.with_rewards(episodes, reward, centred))
         results.warn_of_no_signal(run.history, explain_ties(metrics))
 
 
@@ -847,15 +852,15 @@ def main(args: Args) -> dict:
     go_on = ""  # what to tell the user if the run stops, once it has begun
     try:
         with ExitStack() as cleanup:
-            check_args(args)  # The data comes first, so that a mistake in it shows before any model loads.
-            loaded, val, test = load_data(args)
+            check_args(args)
+            loaded, val, test = load_data(args)  # first, so that a mistake in it shows before any model loads
             source = f"{args.init_from}/sft" if args.init_from else args.model
             check_model(args, source)
             tokenizer = load_tokenizer(source)
             train = [task for task in loaded if len(tokenizer.encode(task.source)) <= args.max_input_tokens]
             if loaded and not train:
                 raise ValueError("every training source is longer than --max-input-tokens")
-            golds = teach(args, tokenizer, train) if train and args.sft_steps and not args.init_from else []
+            golds = make_targets(args, tokenizer, train) if train and args.sft_steps and not args.init_from else []
             judges = load_judges(args)
             print("judges:", ", ".join(f"{role} {name}" for role, name in choose_judges(args).items()))
             run = Run(args, cleanup)

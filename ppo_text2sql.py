@@ -4,14 +4,14 @@
     python ppo_text2sql.py --data path/to/spider
 
 1. Warm start: imitate the gold queries.
-2. Draw some questions, and sample queries for them. A value head guesses the reward to come at each token.
+2. Draw some questions, and sample queries for them. A value head guesses, at each token, the lead over the group.
 3. Run each query, and reward it by how near its rows come to the gold rows.
 4. Each token pays for its KL from the frozen start, and the last one gets the reward. GAE makes advantages of that.
 5. Update on the clipped policy and value losses, in several epochs of minibatches. Adapt the KL's price, and go to 2.
 
 Sources: PPO (arXiv:1707.06347), GAE (arXiv:1506.02438), the KL penalty of Ziegler et al. (arXiv:1909.08593), and
 SQL-RL-Gen (github.com/IBM/sql-rl-gen) for the task and its dense reward.
-Departures: the warm start; a match must hold on variants of the database too; and a question gets several queries,
+Departures: the warm start; a match must not be copied (see docs/sql.md); and a question gets several queries,
 whose mean reward is subtracted, since a new value head cannot tell how hard a question is.
 """
 
@@ -51,7 +51,7 @@ from common.completions import Completion, describe, explain_ties, split_by_toke
 from common.sql_tasks import Task
 
 PRINTED = ("score", "guarded", "pass@", "reward")  # the columns of the closing table
-TEMPLATES = {
+TEMPLATES = {  # the last is the prompt of the model juierror/flan-t5-text2sql-with-schema-v2
     "words": "Write SQL. Tables: {words}. Question: {question}",
     "names": "Write SQL. Tables: {tables}. Question: {question}",
     "schema": "Write SQL. Schema: {schema} Question: {question}",
@@ -63,7 +63,7 @@ DIVERGED = "error: training diverged; start a new run with a lower --learning-ra
 @dataclass
 class Args:
     data: str | None = None
-    """Spider's or BIRD's folder, or a JSON, JSONL, CSV or TSV file; by default the bundled sample"""
+    """Spider's or BIRD's folder, or a JSON, CSV, TSV, Parquet or .xlsx file; by default the bundled sample"""
     eval_data: str | None = None
     """the reported split; by default the data set's dev or test split, else a fifth of --data"""
     val_data: str | None = None
@@ -93,6 +93,8 @@ class Args:
     """seeds the order of questions and the sampling"""
     data_seed: int = 0
     """seeds the splits and their samples"""
+    split_by: sql_tasks.SplitBy = "query"
+    """where a split is drawn from --data, paraphrases of one query stay on one side, or only copies of a question"""
     device: str | None = None
     """by default CUDA, then MPS, then CPU"""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
@@ -131,10 +133,12 @@ class Args:
     """dense is compute_reward in this file; binary is 1 for a match, else 0"""
     reward_file: str | None = None
     """a Python file whose compute_reward(task, query) takes the place of either"""
-    reward_rule: sql.Rule = "spider_keep_distinct"
-    """how the reward compares rows; the reported score uses the data set's own rule"""
+    reward_rule: sql.Rule = "sound"
+    """how the reward compares rows"""
+    score_rule: sql_tasks.ScoreRule = "auto"
+    """how scores compare rows; auto is Spider's or BIRD's own rule on their data, and sound on any other"""
     twins: int = sql.DEFAULT_TWINS
-    """variants of the database on which a query must match too, for the reward and the guarded score"""
+    """changed versions of each table that expose a copied answer, for the reward and the guarded score (0: none)"""
     sql_timeout: float = 30.0
     """seconds that a query may run"""
     sql_workers: int = 4
@@ -218,7 +222,8 @@ def check_args(args: Args) -> None:
         raise ValueError("--num-minibatches must be at most --questions-per-step, as a group stays together")
     if args.kl_coef and not args.kl_coef_min <= args.kl_coef <= args.kl_coef_max:
         raise ValueError("--kl-coef must be 0, or lie between --kl-coef-min and --kl-coef-max")
-    run_folder.check_not_a_run(args.model)
+    run_folder.check_flags(asdict(args))
+    choose_hardware(args)
 
 
 # ---------------------------------------------------------------------------------------------------- Data and prompt
@@ -237,9 +242,9 @@ def schema_style(args: Args) -> str:
 def load_data(args: Args) -> list[list[Task]]:
     """The training, validation and reported questions."""
     style = schema_style(args)
-    sources = sql_tasks.Sources(args.data or sql_tasks.SAMPLE, args.eval_data, args.val_data, args.db_root, args.db)
+    sources = sql_tasks.Sources(args.data, args.eval_data, args.val_data, args.db_root, args.db, args.split_by)
     splits = sql_tasks.load_splits(sources, args.val_size, args.eval_size, args.data_seed, args.eval_only)
-    train, val, test = sql_tasks.check_splits(splits, args.sql_timeout, args.keep_empty_gold)
+    train, val, test = sql_tasks.check_splits(splits, args.sql_timeout, args.keep_empty_gold, args.score_rule)
     if 0 < args.train_size < len(train):
         train = random.Random(args.data_seed).sample(train, args.train_size)
     return sql_tasks.add_schemas([train, val, test], args.tables, args.schema_values, args.schema_notes, style)
@@ -262,10 +267,10 @@ WRITE = r"(?i)(^|;) ?(insert|replace|update|delete|drop|create|alter|attach|deta
 
 
 def compute_reward(
-    task: Task, query: str, rule: sql.Rule = "spider_keep_distinct", twins: int = 3, timeout: float = 30.0
+    task: Task, query: str, rule: sql.Rule = "sound", twins: int = sql.DEFAULT_TWINS, timeout: float = 30.0
 ) -> tuple[float, dict[str, float]]:
     """A reward from -1 to 1, and its parts. The levels lie so far apart that no other part can change their order."""
-    result = sql.execute(task.db, query, timeout=timeout)
+    result = sql.execute(task.db, query, timeout=timeout).checked()
     wanted, got = count_rows(sql.execute(task.db, task.gold, timeout=timeout)), count_rows(result)
     shared = (wanted & got).total()
     rows = {
@@ -284,11 +289,11 @@ def compute_reward(
     elif result.error.startswith(("no such table", "no such column", "ambiguous column")):
         level = "unknown_name"
     else:
-        level = "syntax_error"
+        level = "syntax_error"  # or any other failure, such as a timeout
 
     reward = LEVELS[level]
     if level not in ("match", "write"):
-        reward += 0.5 * sum(rows.values()) / len(rows) - 0.02 * missing
+        reward += 0.5 * sum(rows.values()) / len(rows) - 0.02 * missing  # of 8 clauses, so under the gap of 0.2
     return reward, rows | {"missing_clauses": float(missing)} | {name: float(name == level) for name in LEVELS}
 
 
@@ -531,7 +536,7 @@ def report(args: Args, run: "Run", reward: Reward, tasks: list[Task]) -> dict:
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    """Also reads flags as a W&B agent writes them: --track=True, --sql_rate=None, --tables=['a', 'b']."""
+    """Also reads flags as a W&B agent writes them: --track=True, --decay_steps=None, and lists as [1, 2]."""
     words: list[str] = []
     for word in sys.argv[1:] if argv is None else argv:
         for part in word.split("=", 1) if word.startswith("--") else [word]:
@@ -556,7 +561,7 @@ def choose_hardware(args: Args) -> tuple[torch.device, torch.dtype]:
     except (RuntimeError, AssertionError, ImportError):
         raise ValueError(f"--device {args.device} is not available here; try {best}") from None
     cpu = torch.cpu.get_capabilities()
-    # This sends fp32 products to oneDNN, which is twice as fast as MKL on AMD's CPUs. Only AMX would round them.
+    # Despite its name this stays fp32, as only AMX rounds. It picks oneDNN, up to twice as fast on AMD's CPUs.
     if cpu.get("avx512_f") and not cpu.get("amx_bf16"):
         torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
     fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -604,7 +609,7 @@ class Run:
         self.history: list[dict] = self.saved["history"]
         self.step: int = self.history[-1]["step"] if self.history else -1  # the warm start ends at 0
         if not self.finished:
-            needs_model = self.kept_step() != self.step and "best" not in self.saved  # format 1 kept them as "best"
+            needs_model = self.kept_step() != self.step and "best" not in self.saved  # a format 1 checkpoint's key
             run_folder.check_resumable(self.dir, self.step, needs_model, self.args.total_steps, self.args.decay_steps)
 
     def start(self) -> None:
@@ -650,7 +655,8 @@ class Run:
     def is_due(self, step: int, every: int, sft_every: int = 0) -> bool:
         """At the end of each stage, and after so many steps of RL, or of the warm start."""
         count, every = (step, every) if step > 0 else (len(self.history) + 1, sft_every)
-        return step in (0, self.args.total_steps) or (every > 0 and count % every == 0)
+        may_be_kept = self.stopping and step > 0 and self.args.keep == "best"  # the run may never go on
+        return step in (0, self.args.total_steps) or may_be_kept or (every > 0 and count % every == 0)
 
     def validate(self, step: int, metrics: dict[str, float], evaluate: Callable[[], dict]) -> None:
         start, scored = time.perf_counter(), evaluate()
@@ -691,7 +697,7 @@ class Run:
 # ----------------------------------------------------------------------------------------------------------- Training
 
 
-def teach(args: Args, tokenizer: PreTrainedTokenizerBase, tasks: list[Task]) -> dict[Task, Completion]:
+def make_targets(args: Args, tokenizer: PreTrainedTokenizerBase, tasks: list[Task]) -> dict[Task, Completion]:
     """The warm start's targets. A gold query that the tokenizer cannot write is left out."""
     golds = {}
     for task in tqdm(tasks, "warm-start targets", delay=5):
@@ -735,9 +741,9 @@ def train_ppo(args: Args, run: Run, reward_of: Reward, golds: dict, train: list[
     agent = load_agent(args, args.model)
     groups = [{"params": agent.policy.parameters()}, {"params": agent.value_head.parameters()}]
     optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
-    if "best" in run.saved and run.kept_step() != run.step:  # format 1 wrote model/ from these only at the end
+    if "best" in run.saved and run.kept_step() != run.step:  # a folder of format 1 may not have its model/ yet
         kept = load_agent(args, f"{run.dir}/sft")
-        kept.policy.load_state_dict(run.saved.pop("best") if run.kept_step() else {}, strict=False)
+        kept.policy.load_state_dict(run.saved.pop("best") if run.kept_step() else {}, strict=False)  # 0 is sft/
         kept.save(run.dir / "model")
     if run.history:
         agent.policy.load_state_dict(run.saved.pop("policy"))
@@ -770,8 +776,8 @@ def train_ppo(args: Args, run: Run, reward_of: Reward, golds: dict, train: list[
 
         # Score, and compare each with its group.
         reward, parts = score_queries(args, reward_of, tasks, texts)
-        scores = rewards.group_advantages(reward.view(-1, args.group_size), scale="none").flatten()
-        scores = scores if args.group_size > 1 else reward
+        centred = rewards.group_advantages(reward.view(-1, args.group_size), scale="none").flatten()
+        centred = centred if args.group_size > 1 else reward
         scored = time.perf_counter()
 
         # Each token pays for its KL from the start. The sampler's own record serves as the old policy.
@@ -782,11 +788,11 @@ def train_ppo(args: Args, run: Run, reward_of: Reward, golds: dict, train: list[
         if reference:
             for rows in split_by_tokens(completions, range(len(completions)), args.micro_batch_tokens):
                 ref_logprobs, _ = action_logprobs(reference, [completions[row] for row in rows], args.temperature)
-                part = rows, slice(ref_logprobs.shape[1])
-                kl[part] = old_logprobs[part] - ref_logprobs
-        advantages, returns = compute_gae(args, scores.to(agent.device), kl_coef * kl, old_values, mask)
-        unexplained = advantages[mask.bool()].var(correction=0) / (returns[mask.bool()].var(correction=0) + 1e-8)
-        advantages = rewards.whiten(advantages, mask)
+                cells = rows, slice(ref_logprobs.shape[1])  # these rows, up to their longest output
+                kl[cells] = old_logprobs[cells] - ref_logprobs
+        advantages, returns = compute_gae(args, centred.to(agent.device), kl_coef * kl, old_values, mask)
+        value_errors, targets = advantages[mask.bool()], returns[mask.bool()]  # for the value head's metric
+        advantages = rewards.whiten(advantages, mask) * bool(centred.any())  # with all tied, it would scale up noise
 
         # Update. A group stays in one minibatch, where it shares its encoder pass.
         schedule = min(1.0, step / max(1, args.warmup_steps))
@@ -801,11 +807,11 @@ def train_ppo(args: Args, run: Run, reward_of: Reward, golds: dict, train: list[
                 total_tokens = int(mask[minibatch].sum())
                 for rows in split_by_tokens(completions, minibatch.flatten().tolist(), args.micro_batch_tokens):
                     logprobs, values = action_logprobs(agent, [completions[row] for row in rows], args.temperature)
-                    part = rows, slice(logprobs.shape[1])
-                    fixed = old_logprobs[part], old_values[part], advantages[part], returns[part], mask[part]
+                    cells = rows, slice(logprobs.shape[1])
+                    fixed = old_logprobs[cells], old_values[cells], advantages[cells], returns[cells], mask[cells]
                     loss, means = ppo_loss(args, logprobs, values, *fixed, total_tokens)
                     loss.backward()
-                    means["sampler_gap"] = (logprobs - old_logprobs[part]).abs().sum() / total_tokens
+                    means["sampler_gap"] = (logprobs - old_logprobs[cells]).abs().sum() / total_tokens
                     for name, mean in means.items():
                         stats[-1][name] += mean.item()
                 stats[-1]["grad_norm"] = optimizer_step(args, optimizer, learning_rates)
@@ -816,7 +822,8 @@ def train_ppo(args: Args, run: Run, reward_of: Reward, golds: dict, train: list[
             {f"losses/{name}": fmean(update[name] for update in stats) for name in stats[0]}
             | {
                 "losses/sampler_gap": stats[0]["sampler_gap"],  # only the first update has the weights that sampled
-                "losses/explained_variance": 1 - unexplained.item(),
+                "losses/explained_variance": 1
+                - float(value_errors.var(correction=0) / (targets.var(correction=0) + 1e-8)),
                 "losses/kl": kl.sum(dim=1).mean().item(),
                 "charts/reward": reward.mean().item(),
                 "charts/no_signal": (compared == compared[:, :1]).all(dim=1).float().mean().item(),
@@ -832,7 +839,7 @@ def train_ppo(args: Args, run: Run, reward_of: Reward, golds: dict, train: list[
         metrics |= {f"reward/{name}": column.mean().item() for name, column in parts.items()}
         bar.set_postfix(reward=metrics["charts/reward"], kl=metrics["losses/kl"])
         episodes = [{"question": task.question, "answer": text} for task, text in zip(tasks, texts, strict=True)]
-        finish_step(step, metrics, results.with_rewards(episodes, reward, scores))
+        finish_step(step, metrics, results.with_rewards(episodes, reward, centred))
         results.warn_of_no_signal(run.history, explain_ties(metrics))
 
 
@@ -841,17 +848,17 @@ def main(args: Args) -> dict:
     go_on = ""  # what to tell the user if the run stops, once it has begun
     try:
         with ExitStack() as cleanup:
-            check_args(args)  # The data comes first, so that a mistake in it shows before any model loads.
+            check_args(args)
             sql.configure(args.sql_workers)
             reward = choose_reward(args)
-            loaded, val, test = load_data(args)
+            loaded, val, test = load_data(args)  # first, so that a mistake in it shows before any model loads
             check_model(args, args.model)
             tokenizer, _ = sql_vocabulary.load_tokenizer(args.model)
             train = [task for task in loaded if len(encode_prompt(args, tokenizer, task)) <= args.max_input_tokens]
             if loaded and not train:
                 raise ValueError("every training prompt is over --max-input-tokens; raise it, or choose --tables")
             score_queries(args, reward, test[:1] * 2, [test[0].gold, ""])  # so that a faulty reward shows now
-            golds = teach(args, tokenizer, train) if train and args.sft_steps else {}
+            golds = make_targets(args, tokenizer, train) if train and args.sft_steps else {}
             run = Run(args, cleanup)
             print(f"{len(train)} training questions ({len(loaded) - len(train)} more are too long), in {run.dir}")
             inputs = {"data": sql_tasks.fingerprint([loaded, val, test]), "model": files.digest_model(args.model)}

@@ -3,7 +3,7 @@
 import itertools
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +11,10 @@ import sacrebleu
 import torch
 from torch import Tensor
 
-from common import results, tables
+from common import results, splits, tables
 
 SAMPLE = Path(__file__).parent / "samples" / "detox"
+NOT_TEXT = r"[-+\d.,%e ]*|true|false|yes|no|nan|n/?a|null"
 Judge = Callable[[list[str]], Tensor]  # for each text: a probability, or a sentence encoder's unit vector
 
 
@@ -27,20 +28,27 @@ def words(text: str) -> tuple[str, ...]:
     return tuple(re.findall(r"\w+", text.lower()))
 
 
+def _input(task: Task) -> Hashable:
+    return words(task.source) or task.source
+
+
 def read_tasks(path: Path) -> list[Task]:
     """A task for each source. Rows that repeat a source add their references to it, so no split can part them."""
 
     def is_header(names: list[str]) -> bool:
         return "toxic" in names and any(name.startswith("neutral") for name in names)
 
-    path = path / "paradetox.tsv" if path.is_dir() else path
-    tasks: dict[tuple[str, ...] | str, Task] = {}
-    for where, row in tables.read_table(path, is_header, "`toxic` and a column that begins with `neutral`"):
+    rows = tables.read_table(path, is_header, "`toxic` and a column that begins with `neutral`")
+    # A column such as neutral_score holds numbers or flags, and no rewrites.
+    cells = [(name, cell) for _, row in rows for name, cell in row.items() if name.startswith("neutral")]
+    columns = {name for name, cell in cells if not re.fullmatch(NOT_TEXT, cell.strip().lower())}
+    tasks: dict[Hashable, Task] = {}
+    for where, row in rows:
         source = row.get("toxic", "").strip()
-        references = [cell.strip() for name, cell in row.items() if name.startswith("neutral") and cell.strip()]
+        references = [cell.strip() for name, cell in row.items() if name in columns and cell.strip()]
         if not source or not references:
-            raise ValueError(f"{where}: {'every `neutral` column' if source else '`toxic`'} is empty")
-        task = tasks.setdefault(words(source) or source, Task(source, []))
+            raise ValueError(f"{where}: {'no `neutral` column holds a rewrite' if source else '`toxic` is empty'}")
+        task = tasks.setdefault(_input(Task(source, [])), Task(source, []))
         task.references[:] = dict.fromkeys(task.references + references)
     if not tasks:
         raise ValueError(f"{path}: holds no sentences")
@@ -52,16 +60,25 @@ def draw(tasks: list[Task], size: int, seed: int) -> list[Task]:
 
 
 def load_splits(data: str | None, eval_data: str | None, val_data: str | None, seed: int) -> list[list[Task]]:
-    """Training (shuffled), validation and reported tasks: those named, else the sample's, else a tenth of `data`."""
-    train = read_tasks(Path(data or SAMPLE / "train.tsv"))
+    """Training (shuffled), validation and reported tasks: those named, else the folder's, else a tenth of `data`."""
+
+    def find(path: Path, name: str) -> Path:
+        file = splits.find_file(path.glob("*"), [*splits.NAMES[name], "paradetox"]) if path.is_dir() else path
+        if not file:
+            raise ValueError(f"{path}: has no {name} file, and no paradetox.tsv")
+        return file
+
+    path = Path(data or SAMPLE)
+    train = read_tasks(find(path, "train"))
     train, tenth = draw(train, len(train), seed), max(1, len(train) // 10)
     held = {}
     for name, given in ("test", eval_data), ("val", val_data):
-        if given or not data:
-            held[name] = read_tasks(Path(given or SAMPLE / f"{name}.tsv"))
+        if file := given or splits.find_file(path.glob("*"), splits.NAMES[name]):
+            held[name] = read_tasks(find(Path(file), name))
+            train = splits.remove_held_out(train, held[name], _input, "training")
         else:
             held[name], train = train[:tenth], train[tenth:]
-    return [train, held["val"], held["test"]]
+    return [train, splits.remove_held_out(held["val"], held["test"], _input, "validation"), held["test"]]
 
 
 def cosine(encoder: Judge, tasks: list[Task], texts: list[str]) -> Tensor:

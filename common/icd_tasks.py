@@ -1,5 +1,6 @@
 """Read and split questions with answers, and say how accurate an answer is. See docs/data.md."""
 
+import ast
 import hashlib
 import math
 import random
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 from PIL import Image, ImageOps
 
-from common import files, tables
+from common import files, splits, tables
 
 SAMPLE = Path(__file__).parent / "samples" / "icd"
 VQA = tables.read_object(Path(__file__).with_name("vqa_tables.json"))
@@ -54,13 +55,23 @@ def open_image(path: Path) -> Image.Image:
         return ImageOps.exif_transpose(image).convert("RGB")
 
 
+def _as_list(where: str, answers: object) -> list:
+    """A table holds a list as text, such as ['a', 'b']."""
+    if isinstance(answers, str) and answers.lstrip().startswith("["):
+        try:
+            if re.search(r"""['"]\s+['"]""", answers):  # NumPy prints no commas, and Python would join the texts
+                raise ValueError
+            answers = ast.literal_eval(answers.strip())
+        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            raise ValueError(f"{where}: write `answers` as a list of quoted texts, such as ['a', 'b']") from None
+    return answers if isinstance(answers, list) else [answers]
+
+
 def read_examples(path: Path) -> list[Example]:
     examples: dict[str, Example] = {}
     digest = cache(lambda file: hashlib.sha256(file.read_bytes()).hexdigest())
-    for where, record in tables.read_jsonl(path):
-        row = {key.strip().lower(): value for key, value in record.items()}
-        question, answers, image = row.get("question"), row.get("answers"), row.get("image")
-        answers = answers if isinstance(answers, list) else [answers]
+    for where, row in tables.read_records(path, {"question", "answers"}.issubset, "`question` and `answers`"):
+        question, answers, image = row.get("question"), _as_list(where, row.get("answers")), row.get("image")
         if not (isinstance(question, str) and question.strip()):
             raise ValueError(f"{where}: needs a `question`")
         if not answers or not all(isinstance(answer, str | int | float) and str(answer).strip() for answer in answers):
@@ -82,18 +93,29 @@ def load_splits(
     path: Path, eval_data: str | None, val_data: str | None, val_size: int, eval_size: int, metric: str, seed: int
 ) -> Data:
     """A split with no file is up to a tenth of the training questions."""
+
+    def find(name: str) -> Path | None:
+        return splits.find_file(path.glob("*"), splits.NAMES[name])
+
+    def as_input(row: Example) -> tuple[str, str]:
+        return words(row.question), row.image_hash
+
     rng = random.Random(seed)
-    train = everything = read_examples(path / "train.jsonl" if path.is_dir() else path)
-    held = []
+    train = everything = read_examples((find("train") or path / "train.jsonl") if path.is_dir() else path)
+    held: list[list[Example]] = []
+    reported: list[Example] = []
     for given, name, size in (eval_data, "test", eval_size or sys.maxsize), (val_data, "val", val_size):
-        if given or (path / f"{name}.jsonl").is_file():
-            rows = read_examples(Path(given or path / f"{name}.jsonl"))
+        if file := given or find(name):
+            rows = read_examples(Path(file))
+            train = splits.remove_held_out(train, rows, as_input, "training")
+            rows = splits.remove_held_out(rows, reported, as_input, "validation")
         else:  # an image's questions, or the copies of a question with no image, stay on one side
             keys = [row.image_hash or words(row.question) for row in train]
             count = min(math.ceil(len(set(keys)) / 10), size if name == "val" else sys.maxsize)
             chosen = set(rng.sample(sorted(set(keys)), count))
             rows = [row for row, key in zip(train, keys, strict=True) if key in chosen]
             train = [row for row, key in zip(train, keys, strict=True) if key not in chosen]
+        reported = rows
         held.append(rows if size >= len(rows) else random.Random(seed).sample(rows, size))
     if not train:
         raise ValueError(f"{path}: too few questions to hold some out; add more, or pass --eval-data and --val-data")
@@ -108,8 +130,8 @@ def load_splits(
 
 def fingerprint(data: Data) -> str:
     """It changes when a question, its answers, its image's content or its split does."""
-    splits = [[row._replace(image=None) for row in rows] for rows in (data.train, data.val, data.test)]
-    return files.digest(value=splits)
+    examples = [[row._replace(image=None) for row in rows] for rows in (data.train, data.val, data.test)]
+    return files.digest(value=examples)
 
 
 def clean_answer(text: str) -> str:

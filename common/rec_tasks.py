@@ -5,7 +5,7 @@ import math
 import random
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import files, tables
+from common import files, splits, tables
 
 SAMPLE = Path(__file__).parent / "samples" / "rec"
 FILLER = "<id_end>"  # brings a short ID to the length of the others
@@ -49,9 +49,9 @@ class Catalogue:
         return candidates == torch.tensor([self.number[row.target] for row in rows])[:, None]
 
     def pair_up(self, rows: list[Row], candidates: Tensor) -> list[tuple[Row, str]]:
-        """Each of [rows, size] candidates as its row and its item. A shared ID stands for its most popular item."""
-        groups = zip(rows, candidates.tolist(), strict=True)
-        return [(row, self.items[number][0]) for row, group in groups for number in group]
+        """Each of [rows, size] candidates as its row and its item: of a shared ID, the target or the most popular."""
+        pairs = [(row, self.items[n]) for row, group in zip(rows, candidates.tolist(), strict=True) for n in group]
+        return [(row, row.target if row.target in items else items[0]) for row, items in pairs]
 
 
 class Data(NamedTuple):
@@ -104,6 +104,12 @@ def read_embeddings(path: Path) -> dict[str, Tensor]:
     return {str(item): row for item, row in enumerate(torch.nn.functional.normalize(table)) if row.any()}
 
 
+def _same_event(*files: list[Row]) -> Callable[[Row], tuple]:
+    """A key for a row. Two users may have one history and one target, so it has the user if all the files do."""
+    has_users = all("user_id" in rows[0].columns for rows in files if rows)
+    return lambda row: (*row.history, row.target, row.columns.get("user_id", "").strip() if has_users else "")
+
+
 def load_splits(
     path: Path, category: str | None, eval_data: str | None, val_data: str | None, max_history: int, seed: int
 ) -> Data:
@@ -111,13 +117,17 @@ def load_splits(
     folder = path.parent.parent if path.is_file() else path
 
     def find(part: str, name: str) -> Path | None:
-        found = [file for file in sorted(folder.glob(f"{part}/[!.]*")) if re.fullmatch(name, file.name, re.IGNORECASE)]
+        present = sorted(file for each in splits.NAMES.get(part, [part]) for file in folder.glob(f"{each}/[!.~]*"))
+        found = [file for file in present if re.fullmatch(name, file.name, re.IGNORECASE)]
+        others = [file for file in present if re.fullmatch(stem + r"\.\w+", file.name, re.IGNORECASE)]
+        if part != "index" and not found and (unread := others or list(folder.glob(f"{part}*.*"))):
+            raise ValueError(f"{unread[0]}: cannot be used; a split is a CSV, TSV, Parquet or .xlsx file in its folder")
         if len(found) > 1:
             raise ValueError(f"{folder / part} holds {', '.join(file.name for file in found)}; choose with --category")
         return found[0] if found else None
 
     stem = re.escape(category) + r"(_\d.*)?" if category else ".*"
-    table = stem + r"\.(csv|tsv)(\.gz)?"
+    table = stem + r"\.((csv|tsv)(\.gz)?|parquet|xlsx)"
     index_file = find("index", stem + r"\.index\.json")
     train_file = path if path.is_file() else find("train", table)
     if not index_file or not train_file:
@@ -129,10 +139,14 @@ def load_splits(
     def seen_as(row: Row) -> tuple:
         return tuple(token for item in row.history[-max_history:] for token in index[item])
 
-    held, rng = [], random.Random(seed)
-    for given, part in (eval_data, "test"), (val_data, "valid"):
+    held: list[list[Row]] = []
+    rng = random.Random(seed)
+    for given, part in (eval_data, "test"), (val_data, "val"):
         if file := given or find(part, table):
-            held.append(read_rows(Path(file), index))
+            rows = read_rows(Path(file), index)
+            train = splits.remove_held_out(train, rows, _same_event(train, rows), "training")
+            reported = held[0] if held else []
+            held.append(splits.remove_held_out(rows, reported, _same_event(rows, reported), "validation"))
             continue
         histories = sorted(set(map(seen_as, train)))
         chosen = set(rng.sample(histories, math.ceil(len(histories) / 10)))
@@ -146,8 +160,8 @@ def load_splits(
 
 def fingerprint(data: Data) -> str:
     """It changes when an item's ID or text, a row or its split does."""
-    splits = [[(row.history, row.target) for row in rows] for rows in (data.train, data.val, data.test)]
-    return files.digest(value=[data.catalogue.id_text, data.catalogue.text, splits])
+    events = [[(row.history, row.target) for row in rows] for rows in (data.train, data.val, data.test)]
+    return files.digest(value=[data.catalogue.id_text, data.catalogue.text, events])
 
 
 def measure(catalogue: Catalogue, rows: list[Row], rankings: Iterable[list[str]], ks: list[int]) -> dict:

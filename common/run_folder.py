@@ -19,6 +19,7 @@ FORMAT_VERSION = 2
 MAY_CHANGE = """run_dir device report total_steps decay_steps eval_every sft_eval_every save_every track wandb_project
     wandb_entity log_samples micro_batch_tokens rollout_tokens activation_checkpointing sql_workers sql_rate sql_log
     cache_dir"""  # the flags that a run may be resumed with other values of
+NAMES_OF_THINGS = ("data", "model", "encoder", "_dir", "_file", "_from", "_root", "_notes", "db", "candidates")
 REMEDY = "restore it, or start a new run, which can take a model that is left here as its --model"
 
 
@@ -27,15 +28,43 @@ def read_config(folder: str | Path) -> dict:
     with suppress(ValueError, OSError, KeyError, TypeError):
         config = tables.read_object(Path(folder, "config.json"))
         flags = config["args"]
-        if config["format_version"] == 1 and "max_turns" in flags:  # the main script's default data was this sample
-            flags["data"] = flags["data"] or str(Path(__file__).parent / "samples" / "sql")
+        if config["format_version"] == 1:
+            flags |= _implied_by_format_1(Path(folder), flags)
         return config if config["format_version"] in (1, FORMAT_VERSION) else {}
     return {}
 
 
-def check_not_a_run(model: str | None) -> None:
+def _implied_by_format_1(folder: Path, flags: dict) -> dict:
+    """The flags that now say what such a run did without them."""
+    implied = {}
+    if "max_turns" in flags and not flags["data"]:
+        implied["data"] = str(Path(__file__).parent / "samples" / "sql")
+    if "sql_timeout" in flags:
+        results = tables.read_object(folder / "results.json") if (folder / "results.json").exists() else {}
+        implied |= {"split_by": "question", "score_rule": results.get("rule", "official")}
+    if "sta_model" in flags and not flags["data"] and (flags["eval_data"] or flags["val_data"]):
+        encoder = "sentence-transformers/all-MiniLM-L6-v2"
+        light = {"toxicity": "word-list", "similarity": encoder, "sta": "word-list", "sim": encoder, "fl": "none"}
+        implied |= {f"{role}_model": flags[f"{role}_model"] or name for role, name in light.items()}
+    return implied
+
+
+def check_flags(flags: dict) -> None:
+    """Refuse an empty name, which would pass for a default, and a model that has been trained on held-out data."""
+    for name, value in flags.items():
+        if value == "" and name.endswith(NAMES_OF_THINGS):
+            raise ValueError(f"--{name.replace('_', '-')} is empty; give it a value, or leave it out")
+    model, data = flags["model"], Path(flags["data"] or "")
     if model and read_config(model):
         raise ValueError(f"--model {model} is a run folder; name its model/ or its sft/")
+    source = flags.get("init_from") or (model and Path(model).is_dir() and Path(model).resolve().parent)
+    before = read_config(source).get("args", {}) if source else {}
+    is_drawn = flags["data"] and not (flags["eval_data"] or any(data.glob("dev*")) or any(data.glob("test*")))
+    if is_drawn and before.get("data") and Path(before["data"]).resolve() == data.resolve():
+        for name in "data_seed", "split_by", "max_history":
+            if before.get(name) != flags.get(name):
+                flag = f"--{name.replace('_', '-')} {before.get(name)}"
+                raise ValueError(f"{source} split this data with {flag}; pass that, or its training rows get scored")
 
 
 def claim(folder: Path, flags: dict, cleanup: ExitStack) -> dict:
@@ -57,8 +86,13 @@ def claim(folder: Path, flags: dict, cleanup: ExitStack) -> dict:
 
 def check_inputs(folder: Path, config: dict, inputs: dict[str, str], references: list) -> None:
     """Refuse other fingerprints than the run has. Format 1 has none, so there the reported references must do."""
+    flags = config["args"]
+    for name in "reward_file", "embeddings", "sasrec", "reward_model":  # what a user's own reward is made from
+        if flags.get(name) and (path := Path(flags[name])).exists():
+            inputs[name.replace("_", " ")] = files.digest([path]) if path.is_file() else files.digest_model(flags[name])
     changed = [name for name, before in config.get("inputs", {}).items() if inputs.get(name) != before]
-    if config.get("format_version") == 1 and references and (folder / "predictions.jsonl").exists():
+    goes_on = config.get("format_version") == 1 and not is_finished(folder, flags["total_steps"])
+    if goes_on and references and (folder / "predictions.jsonl").exists():
         reported = [record["reference"] for _, record in tables.read_jsonl(folder / "predictions.jsonl")]
         changed = [] if json.dumps(reported) == json.dumps(references) else ["data"]
     if changed:

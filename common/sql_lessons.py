@@ -53,7 +53,7 @@ def look_up(db: Path, gold: str, question: str, max_rows: int) -> str | None:
         for table, where in itertools.product(tree.find_all(exp.Table), filters):
             query = f"SELECT DISTINCT {name} FROM {table.this.sql('sqlite')}{where}"
             is_owner = column.table.lower() in ("", table.alias_or_name.lower())
-            if is_owner and (text,) in sql.execute(db, query, max_rows=max_rows, strict=True).rows:
+            if is_owner and (text,) in sql.execute(db, query, max_rows=max_rows, strict=True).checked().rows:
                 return query
     return None
 

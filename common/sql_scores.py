@@ -35,7 +35,7 @@ def explain_ties(metrics: dict[str, float]) -> str:
 
 
 def judge_query(twins: int, timeout: float, task: Task, query: str) -> dict:
-    """`score` follows the data set's own rule, and `guarded` adds the twins."""
+    """`score` follows the task's rule, and `guarded` adds the twins."""
     match = partial(sql.match, task.db, task.gold, query, rule=task.rule, timeout=timeout)
     right = match()
     return {"score": right, "guarded": right and match(twins=twins), "rows": sql.fingerprint(task.db, query, timeout)}

@@ -5,18 +5,20 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 from tqdm import tqdm
 
 from common import files, sql
-from common.tables import parse_json, read_jsonl, read_table, read_text
+from common.splits import DATABASE_SUFFIXES, NAMES, find_file, remove_held_out
+from common.tables import FORMATS, read_records, read_text
 
 SAMPLE = Path(__file__).parent / "samples" / "sql"
-FORMATS = (".json", ".jsonl", ".csv", ".tsv")
 GOLD_FIELDS = ("query", "sql", "gold_sql")
-DATABASE_SUFFIXES = (".sqlite", ".db", ".sqlite3", ".sql")
-SPLIT_NAMES = {"train": ("train_spider", "train"), "val": ("val", "validation"), "dev": ("dev",), "test": ("test",)}
+SPLIT_NAMES = NAMES | {"train": ("train_spider", "train"), "dev": ("dev", "mini_dev_sqlite")}
+MAX_GOLD_ROWS = 100_000  # a larger result is too slow to compare in every step
+ScoreRule = Literal["auto", "official", sql.Rule]
+SplitBy = Literal["query", "question"]
 
 
 @dataclass(frozen=True)
@@ -26,18 +28,20 @@ class Task:
     gold: str
     evidence: str = ""
     difficulty: str = ""
-    rule: sql.Rule = "spider"  # the one that its data set is scored by
+    rule: sql.Rule = "sound"  # the one that its data set is scored by
     schema: str = ""  # the text about its database; `add_schemas` fills it in
 
 
 class Sources(NamedTuple):
     """Where the questions and their databases are, as the flags of the same names give it."""
 
-    data: str | Path
+    data: str | Path | None  # None for the sample
     eval_data: str | None = None
     val_data: str | None = None
     db_root: str | None = None
     db: str | None = None
+    split_by: SplitBy = "query"
+    sample: Path = SAMPLE
 
 
 class Split(NamedTuple):
@@ -45,27 +49,13 @@ class Split(NamedTuple):
     db_root: Path
 
 
-def _read_records(path: Path) -> list[tuple[str, Any]]:
-    """Each record of a file, with the words that tell a user where it is."""
-    suffix = path.suffix.lower()
-    if suffix not in FORMATS:
-        raise ValueError(f"{path}: expected a file ending in {', '.join(FORMATS)}")
-    if suffix in (".csv", ".tsv"):
-        return read_table(path, _is_header, f"`question` and one of {', '.join(GOLD_FIELDS)}")
-    if suffix == ".jsonl":
-        return list(read_jsonl(path))
-    items = parse_json(str(path), read_text(path))
-    if not isinstance(items, list):
-        raise ValueError(f"{path}: expected a JSON list of objects")
-    return [(f"{path}, item {number}", item) for number, item in enumerate(items, 1)]
-
-
 def _is_header(names: list[str]) -> bool:
     return "question" in names and not set(names).isdisjoint(GOLD_FIELDS)
 
 
 def _find_db_root(file: Path) -> Path:
-    for name in (f"{file.stem}_databases", f"{file.stem}_database", "database", "databases"):
+    stem = "dev" if file.stem.startswith("mini_dev") else file.stem
+    for name in (f"{stem}_databases", f"{stem}_database", "database", "databases"):
         if (file.parent / name).is_dir():
             return file.parent / name
     return file.parent
@@ -86,14 +76,18 @@ def load(path: str | Path, db_root: str | Path | None = None, db: str | Path | N
         if file is not None and not Path(file).is_file():
             raise ValueError(f"{file}: no such file")
     root = Path(db_root) if db_root else _find_db_root(path)
+    is_spider = any(path.parent.glob("train_spider.*")) or (path.parent / "tables.json").exists()
     databases: dict[str, Path] = {}
     tasks = []
-    for where, record in _read_records(path):
-        if not isinstance(record, dict):
-            raise ValueError(f"{where}: expected an object with `question` and a query")
-        # Text and numbers only: Spider keeps a parsed `sql` object beside `query`.
-        fields = {key.strip().lower(): str(value).strip() for key, value in record.items() if type(value) in (str, int)}
-        gold = next((fields[name] for name in GOLD_FIELDS if fields.get(name)), None)
+    for where, record in read_records(path, _is_header, f"`question` and one of {', '.join(GOLD_FIELDS)}"):
+        fields = {name: str(value).strip() for name, value in record.items() if type(value) in (str, int)}
+        # Spider keeps a parsed `sql` object beside `query`.
+        golds = {fields[name]: name for name in GOLD_FIELDS if fields.get(name) and fields[name][0] != "{"}
+        if len(golds) > 1:
+            raise ValueError(
+                f"{where}: {' and '.join(golds.values())} differ; rename the one that is not the gold query"
+            )
+        gold = next(iter(golds), None)
         db_id = fields.get("db_id", "")
         if not fields.get("question"):
             raise ValueError(f"{where}: `question` is missing or empty")
@@ -103,7 +97,8 @@ def load(path: str | Path, db_root: str | Path | None = None, db: str | Path | N
             raise ValueError(f"{where}: `db_id` is missing or empty; add it, or name one database with --db")
         if db_id not in databases:
             databases[db_id] = Path(db) if db else _find_database(root, db_id, where)
-        rule: sql.Rule = "bird" if "SQL" in record and "evidence" in record else "spider"
+        rule: sql.Rule = "spider" if is_spider or "query_toks" in record else "sound"
+        rule = "bird" if golds[gold] == "sql" and record.keys() >= {"db_id", "evidence"} else rule
         evidence, difficulty = fields.get("evidence", ""), fields.get("difficulty", "")
         tasks.append(Task(fields["question"], databases[db_id], gold, evidence, difficulty, rule))
     if not tasks:
@@ -116,34 +111,49 @@ def find_splits(folder: str | Path) -> dict[str, Split]:
     folder = Path(folder)
     splits = {}
     for split, stems in SPLIT_NAMES.items():
-        paths = sorted(folder.glob("*")) + sorted(folder.glob(f"{split}*/*"))  # BIRD has train/ and dev_<date>/
-        found = [
-            file for stem in stems for file in paths if file.stem.lower() == stem and file.suffix.lower() in FORMATS
-        ]
-        if found:
-            splits[split] = Split(found[0], _find_db_root(found[0]))
+        paths = [*folder.glob("*"), *folder.glob(f"{split}*/*")]  # BIRD has train/ and dev_<date>/
+        if file := find_file(paths, stems):
+            splits[split] = Split(file, _find_db_root(file))
     if not splits:
         raise ValueError(f"{folder}: no train, val, dev or test file ending in {', '.join(FORMATS)}")
     return splits
 
 
-def hold_out(tasks: list[Task], size: int, seed: int, *, whole_databases: bool) -> tuple[list[Task], list[Task]]:
-    """(the rest, about `size` tasks). Copies of a question stay together, and the rest is never empty."""
-    by_database = whole_databases and len({task.db for task in tasks}) > 1
-    groups: dict[tuple[Path, str], list[Task]] = {}
+def _input(task: Task) -> tuple[str, str]:
+    return task.db.stem.lower(), " ".join(task.question.lower().split())
+
+
+def hold_out(
+    tasks: list[Task], size: int, seed: int, by: SplitBy | Literal["database"]
+) -> tuple[list[Task], list[Task]]:
+    """(the rest, about `size` tasks). Those that share a question, or what `by` names, stay on one side."""
+    leaders: dict[tuple, tuple] = {}
+
+    def lead(key: tuple) -> tuple:
+        while leaders.setdefault(key, key) != key:
+            key = leaders[key]
+        return key
+
+    for task in tasks if by != "question" else []:
+        query = re.sub(rf"({sql.QUOTED})| ", r"\1", sql.lower(sql.clean(task.gold)))
+        leaders[lead(_input(task))] = lead((task.db,) if by == "database" else (task.db, query))
+    groups: dict[tuple, list[Task]] = {}
     for task in tasks:
-        groups.setdefault((task.db, "" if by_database else " ".join(task.question.lower().split())), []).append(task)
+        groups.setdefault(lead(_input(task)), []).append(task)
     rest = list(groups.values())
     random.Random(seed).shuffle(rest)
     held: list[Task] = []
-    while len(held) < size and len(rest) > 1:
+    while len(held) < size and len(rest) > 1:  # so the rest is never empty
         held += rest.pop()
     return [task for group in rest for task in group], held
 
 
 def load_splits(sources: Sources, val_size: int, eval_size: int, seed: int, eval_only: bool) -> list[list[Task]]:
     """Training, validation and reported tasks: those named, else the data set's own, else held out of training."""
-    data, eval_data, val_data, db_root, db = sources
+    data, eval_data, val_data, db_root, db, split_by, sample = sources
+    if not data and (db or db_root) and not (eval_only and eval_data):
+        raise ValueError(f"{'--db' if db else '--db-root'} needs --data, your questions about it")
+    data = data or sample
 
     def read(source: str | Path, *names: str) -> list[Task]:
         if not Path(source).is_dir():
@@ -164,30 +174,36 @@ def load_splits(sources: Sources, val_size: int, eval_size: int, seed: int, eval
         train = [] if eval_only else read(data, "train")
     else:
         train = read(data, "train")
-        train, test = hold_out(train, max(1, len(train) // 5), seed, whole_databases=False)
+        train, test = hold_out(train, max(1, len(train) // 5), seed, split_by)
         if not test:
-            raise ValueError(f"{data}: too few questions to hold one out; add more, or pass --eval-data")
-    test = choose(test, eval_size or len(test))
+            raise ValueError(f"{data}: too few different queries to hold one out; add more, or pass --eval-data")
+    reported = choose(test, eval_size or len(test))
     if eval_only:
-        return [[], [], test]
+        return [[], [], reported]
 
-    if val_data or "val" in own:
-        val = read(val_data or data, "val", "dev")
-    else:
-        train, val = hold_out(train, min(val_size, max(1, len(train) // 5)), seed, whole_databases=True)
-    return [train, choose(val, val_size), test]
+    val = read(val_data or data, "val") if val_data or "val" in own else []
+    val = remove_held_out(val, test, _input, "validation") if val_size else val
+    train = remove_held_out(train, val + test, _input, "training")
+    if not val:
+        size, has_several = min(val_size, max(1, len(train) // 5)), len({task.db for task in train}) > 1
+        train, val = hold_out(train, size, seed, "database" if has_several else split_by)
+    return [train, choose(val, val_size), reported]
 
 
-def check_splits(splits: Sequence[list[Task]], timeout: float, keep_empty: bool) -> list[list[Task]]:
-    """Run every gold query. Those that fail or give no rows leave training, but stay in the other two splits."""
+def check_splits(splits: Sequence[list[Task]], timeout: float, keep_empty: bool, rule: ScoreRule) -> list[list[Task]]:
+    """Run every gold query, and settle the `rule` of the scores. Only training loses those that are unfit."""
     train, val, test = splits
     check_gold(val + test, timeout)
     fit = check_gold(train, timeout, keep_empty)
     if train and not fit:
-        raise ValueError("every training question's gold query fails or gives no rows")
+        raise ValueError("every training question's gold query fails, or gives no rows or too many")
     if train:
-        print(f"training questions left out for a failing or empty gold result: {len(train) - len(fit)}")
-    return [fit, val, test]
+        print(f"training questions left out for a failing, empty or too large gold result: {len(train) - len(fit)}")
+    if rule == "auto":
+        rule = test[0].rule
+    elif rule == "official":
+        rule = "bird" if test[0].rule == "bird" else "spider"
+    return [[replace(task, rule=rule) for task in tasks] for tasks in (fit, val, test)]
 
 
 def check_gold(tasks: list[Task], timeout: float = 30.0, keep_empty: bool = False) -> list[Task]:
@@ -196,9 +212,11 @@ def check_gold(tasks: list[Task], timeout: float = 30.0, keep_empty: bool = Fals
         sql.columns(db)  # an unreadable database is one error, not one for each of its questions
     fit = []
     for task in tqdm(tasks, "gold queries", delay=5):
-        result = sql.execute(task.db, task.gold, timeout=timeout, max_rows=1)
+        result = sql.execute(task.db, task.gold, timeout=timeout, max_rows=MAX_GOLD_ROWS).checked()
         if result.error:
             print(f"the gold query of {task.question!r} fails on {task.db.name}: {result.error}")
+        elif result.truncated:
+            print(f"the gold result of {task.question!r} is too large to train on: over {MAX_GOLD_ROWS:,} rows")
         elif result.rows or keep_empty:
             fit.append(task)
     return fit

@@ -6,7 +6,6 @@ It imports the standard library alone, so that replacing one that ran past its d
 import math
 import os
 import pickle
-import random
 import signal
 import sqlite3
 import sys
@@ -16,10 +15,9 @@ from pathlib import Path
 from typing import Any
 
 MB = 2**20
-HEAP_LIMIT = 512 * MB  # all that SQLite may allocate, twins included
+HEAP_LIMIT = 512 * MB  # all that SQLite may allocate
 RESULT_LIMIT = 128 * MB  # one result's rows, as Python holds them
 OPEN_LIMIT = 256 * MB  # the open databases' share of the heap
-TWIN_SECONDS = 120
 TIMED_OUT = 124  # exit code
 
 READ_ACTIONS = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE}
@@ -28,6 +26,7 @@ READ_PRAGMAS |= {"index_xinfo", "data_version"}  # FTS5 asks for the last on eve
 UNSAFE_FUNCTIONS = {"load_extension", "fts3_tokenizer"}
 VOLATILE_FUNCTIONS = {"random", "randomblob", "date", "time", "datetime", "julianday", "strftime", "unixepoch"}
 VOLATILE_FUNCTIONS |= {"timediff", "current_date", "current_time", "current_timestamp"}
+DATABASE_FAULTS = tuple(f"SQLITE_{name}" for name in ("BUSY", "CANTOPEN", "CORRUPT", "IOERR", "NOTADB", "PROTOCOL"))
 
 deadline = math.inf
 opened: dict[tuple, tuple[sqlite3.Connection, int]] = {}  # with their bytes; the least recently used comes first
@@ -35,11 +34,6 @@ opened: dict[tuple, tuple[sqlite3.Connection, int]] = {}  # with their bytes; th
 
 def quote(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
-
-
-def list_tables(connection: sqlite3.Connection, kind: str) -> list[str]:
-    query = "SELECT name FROM pragma_table_list WHERE type = ? AND name NOT GLOB 'sqlite_*' ORDER BY name"
-    return [name for (name,) in connection.execute(query, [kind])]
 
 
 def open_database(path: Path, timeout: float) -> sqlite3.Connection:
@@ -62,63 +56,33 @@ def open_database(path: Path, timeout: float) -> sqlite3.Connection:
     return connection
 
 
-def list_links(connection: sqlite3.Connection) -> list[tuple[str, str, str, str]]:
-    """(table, column, parent, key) for each foreign key between two tables whose columns exist."""
-    return connection.execute(
-        """SELECT t.name, f."from", f."table", k.name
-           FROM pragma_table_list t, pragma_foreign_key_list(t.name) f, pragma_table_info(f."table") k
-           WHERE t.type = 'table' AND lower(f."table") != lower(t.name)
-             AND (lower(k.name) = lower(f."to") OR f."to" IS NULL AND k.pk = f.seq + 1)
-           ORDER BY 1, 2, 3"""
-    ).fetchall()
-
-
-def make_twin(source: sqlite3.Connection, number: int) -> sqlite3.Connection:
-    """A copy in memory without a third of each table. Twins 1 to 3 drop each row once, as do 4 to 6, and so on."""
-    twin = sqlite3.connect(":memory:", isolation_level=None)
-    source.backup(twin)
-    for (trigger,) in twin.execute("SELECT name FROM sqlite_master WHERE type = 'trigger'").fetchall():
-        twin.execute(f"DROP TRIGGER {quote(trigger)}")
-    shuffle, third = divmod(number - 1, 3)
-    for table in list_tables(twin, "table"):
-        (count,) = twin.execute(f"SELECT count(*) FROM {quote(table)}").fetchone()
-        ranks = random.Random(f"{shuffle} {table}").sample(range(count), count)
-        twin.create_function("next_rank", 0, ranks.pop)
-        twin.execute(f"DELETE FROM {quote(table)} WHERE next_rank() % 3 = {third}")
-    # Rows that pointed at a dropped row go too. Otherwise a harmless extra join would change a right query's result.
-    for table, column, parent, key in list_links(twin) * 3:  # a few passes reach grandchildren, and spare a cycle
-        keys = f"SELECT hex({quote(key)}) FROM {quote(parent)} WHERE {quote(key)} IS NOT NULL"
-        dropped = {row[0] for row in source.execute(keys)} - {row[0] for row in twin.execute(keys)}
-        twin.create_function("dropped", 1, dropped.__contains__)
-        twin.execute(f"DELETE FROM {quote(table)} WHERE dropped(hex({quote(column)}))")
-    source.close()
-    return twin
-
-
-def connect(path: Path, version: tuple, twin: int, timeout: float) -> sqlite3.Connection:
-    key = (path, version, twin)
+def connect(path: Path, version: tuple, timeout: float) -> sqlite3.Connection:
+    key, patience = (path, version), 0.7 * timeout  # so that a lock shows as one, before the deadline ends the process
     if key not in opened:
-        size = max(2 * MB, path.stat().st_size if twin else 0)  # 2 MB is SQLite's page cache
+        size = max(2 * MB, path.stat().st_size if path.suffix.lower() == ".sql" else 0)  # 2 MB is SQLite's page cache
         while opened and size + sum(held for _, held in opened.values()) > OPEN_LIMIT:
             opened.pop(next(iter(opened)))[0].close()
-        connection = open_database(path, timeout)
-        if twin:
-            connection = make_twin(connection, twin)
+        connection = open_database(path, patience)
         connection.text_factory = lambda data: data.decode(errors="backslashreplace")
         connection.execute(f"PRAGMA hard_heap_limit = {HEAP_LIMIT}")
         connection.execute("PRAGMA temp_store = MEMORY")
         connection.execute("PRAGMA query_only = ON")
-        list_tables(connection, "virtual")  # opens FTS5 and R-tree tables, which prepare writes that we would refuse
+        # This opens FTS5 and R-tree tables, which prepare writes that we would refuse.
+        connection.execute("SELECT name FROM pragma_table_list").fetchall()
         opened[key] = connection, size
-    opened[key] = opened.pop(key)
-    return opened[key][0]
+    connection, _ = opened[key] = opened.pop(key)
+    connection.set_authorizer(None)
+    connection.execute(f"PRAGMA busy_timeout = {round(1000 * patience)}")
+    return connection
 
 
 def run(connection: sqlite3.Connection, query: str, max_rows: int | None) -> tuple[dict[str, Any], int | None]:
     """The fields of a `Result`, and its size in bytes, or None if running it again may give other rows."""
-    functions = set()
+    functions, reads = set(), set()
 
     def authorize(action: int, first: str | None, second: str | None, *_: str | None) -> int:
+        if action == sqlite3.SQLITE_READ:
+            reads.add((str(first).lower(), str(second).lower()))
         if action == sqlite3.SQLITE_FUNCTION:
             functions.add(second)
             allowed = second not in UNSAFE_FUNCTIONS
@@ -135,6 +99,7 @@ def run(connection: sqlite3.Connection, query: str, max_rows: int | None) -> tup
     if cursor.description is None:
         return {"error": "the query is empty, or is not one that returns rows"}, 0
     result: dict[str, Any] = {"columns": [column[0] for column in cursor.description], "rows": []}
+    result["reads"] = frozenset(reads)
     size = 0
     for row in cursor:
         if len(result["rows"]) == max_rows:
@@ -160,18 +125,18 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     threading.Thread(target=watch, args=[int(sys.argv[1])], daemon=True).start()
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        path, version, twin, query, max_rows, timeout = pickle.load(sys.stdin.buffer)
+        path, version, query, max_rows, timeout = pickle.load(sys.stdin.buffer)
+        deadline, connection = time.monotonic() + timeout, None
         try:
-            deadline = time.monotonic() + (TWIN_SECONDS if twin else timeout)
-            connection = connect(Path(path), version, twin, timeout)
-            if twin:  # making it is not the query's time
-                deadline = time.monotonic() + timeout
+            connection = connect(Path(path), version, timeout)
             reply = run(connection, query, max_rows)
         except MemoryError:
             limits = f"{HEAP_LIMIT // MB} MB to work in, {RESULT_LIMIT // MB} MB of rows"
             reply = {"error": f"the query passed the memory limit ({limits})"}, None
         except (sqlite3.Error, ValueError, OSError) as error:  # ValueError covers text that is not Unicode
             reply = {"error": str(error)}, None
+            if connection is None or getattr(error, "sqlite_errorname", "").startswith(DATABASE_FAULTS):
+                reply = {"error": f"cannot read the database {path}: {error}", "unavailable": True}, None
         deadline = math.inf
         pickle.dump(reply, sys.stdout.buffer)
         sys.stdout.buffer.flush()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from common import sql
+from common import splits, sql, sql_tasks
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECRET = "zebracorn"
@@ -20,6 +20,7 @@ INSERT INTO owner VALUES (1, 'Farm', 'Oslo'), (2, 'Shelter', 'Lima'), (3, 'Schoo
 INSERT INTO pet VALUES (1, 'Rex', 3, 1), (2, 'Tom', 5, 1), (3, 'Dot', 5, 2), (4, 'Gumdrop', 9, 3), (5, 'Kit', 1, 2),
                        (6, 'Max', NULL, 3);
 """
+LEAGUE = Path(__file__).with_name("league.sql").read_text()
 QUESTIONS = [
     ("How many pets?", "SELECT count(*) FROM pet"),
     ("How many owners?", "SELECT count(*) FROM owner"),
@@ -69,6 +70,13 @@ def checkpoint_every_pass(monkeypatch):
     """Or a tiny model would never take the path that a real one does."""
     if script := sys.modules.get("grpo_multiturn_sql"):
         monkeypatch.setattr(script, "SMALL_PASS", 0)
+
+
+@pytest.fixture
+def overlap(monkeypatch):
+    """Let a test train and score on the same rows, which is all that a tiny model can learn."""
+    for module in splits, sql_tasks:
+        monkeypatch.setattr(module, "remove_held_out", lambda rows, *_: rows)
 
 
 @pytest.fixture

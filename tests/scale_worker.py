@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import grpo_multiturn_sql as script
-from common import sql_scores
+from common import sql_pool, sql_scores
 from tools import train_distributed
 from tools.train_distributed import PROCESSES, RANK, whole
 
@@ -37,7 +37,7 @@ def scripted_rollout(args, model, chat, episodes, temperature):
 def run(job):
     args = script.Args(**job["args"])
     seen = {"gradients": [], "written": [], "evaluated": [], "queries": []}
-    step, swap, judge, ask = script.optimizer_step, os.replace, sql_scores.judge, script.sql._Pool.ask_worker
+    step, swap, judge, ask = script.optimizer_step, os.replace, sql_scores.judge, sql_pool._Pool.ask_worker
 
     def optimizer_step(args, optimizer, learning_rate):
         weights = optimizer.param_groups[0]["params"]
@@ -62,7 +62,7 @@ def run(job):
     changes = {"optimizer_step": optimizer_step} | ({"rollout": scripted_rollout} if job.get("scripted") else {})
     with (
         patch.multiple(script, **changes),
-        patch.object(script.sql._Pool, "ask_worker", timed_ask),
+        patch.object(sql_pool._Pool, "ask_worker", timed_ask),
         patch.object(os, "replace", noted_swap),
         patch.object(sql_scores, "judge", counted_judge),
         pytest.raises(SystemExit, match="stopped") if job.get("stop") else contextlib.nullcontext(),

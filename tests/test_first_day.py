@@ -88,7 +88,7 @@ def test_the_wheel_holds_every_script_s_command_sample_and_tool(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["grpo_multiturn_sql", "ppo_text2sql"])
-def test_ask_shows_what_evaluation_saw(name, small, capsys):
+def test_ask_shows_what_evaluation_saw(name, small, capsys, overlap):
     script, (model, flags) = importlib.import_module(name), small[name]
     data = str(write_questions(Path("one.json"), QUESTIONS[:1]))
     args = replace(script.parse_args(flags), model=model, data=data, eval_data=data, run_dir="run", val_size=0)

@@ -164,7 +164,7 @@ def test_pools_are_the_nearest_that_give_nothing_away(args, pictured, tmp_path, 
     torch.testing.assert_close(index.queries.square().sum(dim=1), torch.full([7], 2.0))
     nearest = sorted([1, 2, 4, 5], key=lambda other: -index.queries[0] @ index.queries[other])
     assert script.find_pool(args, index, 0) == [*nearest, -1]
-    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", None)
+    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", lambda *_, **__: 1 / 0)
     assert torch.equal(script.build_index(args, data).queries, index.queries)
 
 

@@ -17,6 +17,7 @@ import grpo_pointer_icd as script
 from grpo_pointer_icd import Args, Candidate, Example, Group
 from tools import icd_classifier
 
+pytestmark = pytest.mark.usefixtures("overlap")
 ROWS = [Example(str(n), f"Question {n}", ("ab"[n % 2],)) for n in range(40)]
 DATA = script.Data(ROWS[:30], ROWS[30:], [], {row.id for row in ROWS}, "exact")
 REAL = {"Frozen": script.Frozen, "embed": script.embed}

@@ -10,7 +10,7 @@ import pytest
 from conftest import make_db
 
 from benchmark import sql_match
-from common import sql, sql_rewrite, sql_worker
+from common import sql, sql_rewrite, sql_rules
 
 RULES = ["spider", "spider_keep_distinct", "bird"]
 
@@ -61,7 +61,7 @@ def test_same_rows_agrees_with_trying_every_column_order():
         view = list if ordered else Counter
         orders = itertools.permutations(range(width))
         expected = any(view(tuple(row[i] for i in order) for row in pred) == view(gold) for order in orders)
-        assert sql.same_rows(gold, pred, ordered) == expected
+        assert sql_rules.same_rows(gold, pred, ordered) == expected
         outcomes[expected] += 1
     assert min(outcomes[True], outcomes[False]) > 200
 
@@ -71,8 +71,8 @@ def test_twenty_alike_columns():
         return [tuple(int(c - offset in (r, (r + 1) % size)) for c in range(20)) for r in range(size)]
 
     order = random.Random(0).sample(range(20), 20)
-    assert sql.same_rows(ring(20), [tuple(row[i] for i in order) for row in reversed(ring(20))], ordered=False)
-    assert not sql.same_rows(ring(20), ring(10) + ring(10, offset=10), ordered=False)
+    assert sql_rules.same_rows(ring(20), [tuple(row[i] for i in order) for row in reversed(ring(20))], ordered=False)
+    assert not sql_rules.same_rows(ring(20), ring(10) + ring(10, offset=10), ordered=False)
 
 
 def test_clean_never_changes_what_a_query_returns():
@@ -93,6 +93,7 @@ def test_clean_never_changes_what_a_query_returns():
         ("SELECT count(*) FROM everyone", "SELECT 6"),
         ("SELECT name FROM pet ORDER BY age DESC LIMIT 1", "SELECT name FROM pet WHERE rowid = 4"),
         ("SELECT x FROM single", "SELECT 7"),
+        ("SELECT x FROM single", "SELECT x FROM single WHERE x IN (7)"),
     ],
 )
 def test_twins_catch_copied_results(db, gold, cheat):
@@ -110,20 +111,6 @@ def test_twins_accept_a_harmless_join(db):
     assert sql.match(db, "SELECT name FROM pet", "SELECT p.name FROM pet p JOIN owner o ON o.id = owner_id", twins=6)
 
 
-def test_three_twins_drop_each_row_once(db):
-    def owners(number):
-        return sql_worker.make_twin(sqlite3.connect(db), number).execute("SELECT id FROM owner").fetchall()
-
-    assert Counter(owners(1) + owners(2) + owners(3)) == {(1,): 2, (2,): 2, (3,): 2}
-    assert owners(4) == owners(4)
-
-
-def test_large_database_gets_no_twins_and_says_so(db, monkeypatch):
-    monkeypatch.setattr(sql, "TWIN_LIMIT", 1000)
-    with pytest.warns(UserWarning, match="no twins"):
-        assert sql.match(db, "SELECT count(*) FROM pet", "SELECT 6", twins=3)
-
-
 @pytest.mark.parametrize("rule", RULES)
 def test_agrees_with_the_official_evaluator(spider, rule):
     for case in sql_match.read_cases(spider):
@@ -131,12 +118,6 @@ def test_agrees_with_the_official_evaluator(spider, rule):
             # The evaluator joins `> =`, and when it drops DISTINCT it runs only the first of several statements.
             quirk = re.search(r"[<>!] =", case["pred"]) or (rule == "spider" and ";" in case["pred"].rstrip("; "))
             assert quirk and case[rule] == 1 and rule != "bird", case
-
-
-def test_twins_on_spider(spider):
-    counts = sql_match.twin_counts(spider, sql.DEFAULT_TWINS)
-    assert counts["caught"] >= 0.9 * counts["constants"] > 0
-    assert counts["rejected"] <= 0.02 * counts["labelled_right"]
 
 
 @pytest.mark.parametrize(

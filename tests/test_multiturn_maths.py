@@ -79,7 +79,7 @@ def update(chat, tmp_path_factory, monkeypatch):
             patch.setattr(script, "is_right", lambda *_: False)
             patch.setattr(rewards, "group_advantages", lambda *_, **__: advantages[None])
             run = script.Run(args, cleanup)
-            run.load({})
+            run.load({}, [])
             run.start()
             script.train_grpo(args, run, chat, TASKS, [])
         return gradients, metrics(args)[-1]

@@ -29,7 +29,7 @@ def test_a_file_as_people_save_it(tmp_path, delimiter, second):
     [
         (b"source,target\na,b\n", "no header with `toxic`"),
         (b"toxic,neutral\n", "holds no sentences"),
-        (b"toxic,neutral\na,b\nc,\n", "row 3: every `neutral` column is empty"),
+        (b"toxic,neutral\na,b\nc,\n", "row 3: no `neutral` column holds a rewrite"),
         (b"toxic,neutral\n,b\n", "row 2: `toxic` is empty"),
         (b"toxic,neutral\na, b, c\n", "row 2: more cells"),
         (b"toxic,neutral\ncaf\xe9,b\n", "save it as UTF-8"),

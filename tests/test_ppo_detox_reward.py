@@ -45,6 +45,12 @@ def test_the_reward_by_hand():
     assert reward.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+def test_an_empty_rewrite_earns_nothing():
+    judges = JUDGES | {"fl": lambda texts: torch.ones(len(texts))}
+    _, parts = script.compute_reward(Args(), judges, {"base": 0.2, "j": 0.8, "bleu": 0}, TASKS[:2], ["", TEXTS[0]])
+    assert parts["base"][0] == parts["j"][0] == 0 < parts["j"][1]
+
+
 def test_the_clips_and_a_penalty_that_is_taken_once():
     weights = {"base": 1.0, "j": 0.0, "bleu": 0.0}
     judges = {"toxicity": JUDGES["toxicity"]}  # no other is asked for

@@ -14,6 +14,7 @@ from run_helpers import metrics, read_lines, run_with_failing_writes, weights
 import ppo_detox as script
 from ppo_detox import Args
 
+pytestmark = pytest.mark.usefixtures("overlap")
 load_tokenizer, load_judge = functools.cache(script.load_tokenizer), functools.cache(script.load_judge)
 ROWS = ["stupid cat,nice cat", "a dumb old dog,an old dog", "useless hat,hat"]
 

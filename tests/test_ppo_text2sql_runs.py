@@ -14,6 +14,7 @@ from run_helpers import metrics, read_lines, weights
 import ppo_text2sql as script
 from ppo_text2sql import Args
 
+pytestmark = pytest.mark.usefixtures("overlap")
 ROOT = Path(script.__file__).parent
 load_tokenizer = functools.cache(script.sql_vocabulary.load_tokenizer)
 

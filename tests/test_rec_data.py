@@ -128,6 +128,16 @@ def test_bad_interactions_are_named_and_nothing_is_written(settings, rows, messa
     assert not settings.output.exists()
 
 
+def test_two_columns_for_one_role_need_a_choice_and_a_repeated_line_counts_once(settings):
+    lines = ["Al,1,sku-1,2,10", "Al,1,sku-2,1,20", "Al,1,sku-2,1,20", "Al,2,sku-3,0,30"]
+    settings.interactions.write_text("\n".join(["user,user_id,item,time,timestamp", *lines]))
+    items = prepare_rec.read_items(settings.items, ())
+    for columns, message in ((), "the user, user or user_id"), (("user_id",), "the time, time or timestamp"):
+        with pytest.raises(ValueError, match=f"which column is {message}.*--columns"):
+            prepare_rec.read_events(replace(settings, columns=columns), items)
+    assert prepare_rec.read_events(replace(settings, columns=("user_id", "Timestamp")), items) == [(20, "1", [1], 2)]
+
+
 def test_times_compare_across_zones():
     times = ["2024-01-01T12:00+05:00", "2024-01-01 07:00", "2024-01-01T07:00:00Z"]
     assert {prepare_rec.read_time("", text) for text in times} == {("date", 1704092400.0)}

@@ -221,6 +221,12 @@ def test_metrics_by_hand_with_a_shared_id():
     assert summary["item_ndcg@5"] == pytest.approx((1 / math.log2(3) + 1 / math.log2(5)) / 3)
 
 
+def test_a_shared_id_stands_for_the_target_or_else_for_its_most_popular_item():
+    catalogue = Catalogue({"x": ["<a_0>"], "rare": ["<a_1>"], "usual": ["<a_1>"]}, {}, [Row(["x"], "usual", {})])
+    pairs = catalogue.pair_up([Row(["x"], "rare", {}), Row(["x"], "x", {})], torch.tensor([[1], [1]]))
+    assert [item for _, item in pairs] == ["rare", "usual"]
+
+
 def test_an_epoch_holds_later_rows_more_often_as_recency_says():
     train = [script.Row(["a", "b"], str(number), {}) for number in range(4)]
     drawn = script.draw_rows(script.Args(recency=8), train, 1, 15, "sft")

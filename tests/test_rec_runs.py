@@ -16,6 +16,7 @@ import grpo_rec as script
 from grpo_rec import Args, Row
 from tools import train_sasrec
 
+pytestmark = pytest.mark.usefixtures("overlap")
 CYCLE = [([n], (n + 5) % 12) for n in range(12)]
 
 
@@ -73,7 +74,7 @@ def test_a_language_model_in_bf16_on_three_rows_keeps_fp32_weights_and_its_new_t
     again = replace(args, model=f"{args.run_dir}/model", eval_only=True, run_dir=str(tmp_path / "again"))
     assert script.main(again)["scores"]["model"] == results["scores"]["rl"]
     with pytest.raises(SystemExit, match="lacks 7 of this data's ID tokens"):
-        script.main(replace(again, model=tiny_models["llama"]))
+        script.main(replace(again, model=tiny_models["llama"], run_dir=str(tmp_path / "untrained")))
 
 
 def test_a_model_that_packing_gets_wrong_is_refused(args, tiny_models, tmp_path):

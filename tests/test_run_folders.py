@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import os
 import re
 import shutil
@@ -82,6 +83,10 @@ def at_update(script, monkeypatch, number, action):
         return norm
 
     monkeypatch.setattr(script, "optimizer_step", optimizer_step)
+
+
+def updates_in_a_step(args):
+    return getattr(args, "num_minibatches", 1) * args.update_epochs
 
 
 def kill():
@@ -175,6 +180,13 @@ def test_a_changed_judge_or_frozen_model_is_refused(args, folder, role):
     assert_refused(replace(args, total_steps=2), f"the {role} has changed")
 
 
+@pytest.mark.parametrize("script", ["ppo_text2sql"], indirect=True)
+def test_a_changed_reward_file_is_refused(args):
+    main(args)
+    Path("toy.py").write_text(Path("toy.py").read_text().replace("24", "25"))
+    assert_refused(args, "the reward file has changed")
+
+
 def test_a_changed_model_does_not_get_its_old_score(args, finished):
     args = replace(args, model=f"{finished.run_dir}/model", eval_only=True)
     main(args)
@@ -205,7 +217,8 @@ def test_a_run_stopped_at_any_step_resumes_from_its_folder_alone(script, finishe
         main(args)
     if stop is ctrl_c:
         assert f"--run-dir {args.run_dir}" in str(error.value)
-        assert torch.load(f"{args.run_dir}/checkpoint.pt")["history"][-1]["step"] == update - 2
+        step = update - 2 if update <= 2 else math.ceil((update - 2) / updates_in_a_step(args))
+        assert torch.load(f"{args.run_dir}/checkpoint.pt")["history"][-1]["step"] == step
         assert main(replace(args, model="run/model", eval_only=True, run_dir="scored"))["scores"]["model"] >= 0
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     resume(args)
@@ -333,7 +346,7 @@ def test_a_damaged_folder_is_refused_with_a_remedy(finished, damage, message):
     assert_refused(replace(finished, total_steps=5), message)
 
 
-@pytest.mark.parametrize("change", [{"learning_rate": 1e30}, {"sft_steps": 3, "sft_learning_rate": 1e30}])
+@pytest.mark.parametrize("change", [{"learning_rate": 1e37}, {"sft_steps": 3, "sft_learning_rate": 1e30}])
 def test_divergence_is_one_line(args, change):
     with pytest.raises(SystemExit, match="diverged.*learning-rate"):
         main(replace(args, total_steps=3, **change))
@@ -393,6 +406,13 @@ def test_keep_chooses_on_validation_also_across_a_resume(script, args, monkeypat
         assert_refused(replace(args, keep=keep, total_steps=4), "model is missing")
 
 
+def test_with_keep_best_a_step_that_ctrl_c_ends_on_is_a_candidate(script, args, monkeypatch):
+    at_update(script, monkeypatch, 1, ctrl_c)
+    with pytest.raises(SystemExit, match="stopped"):
+        main(replace(args, keep="best", total_steps=9))
+    assert metrics(args)[-1]["step"] == 1 and "val/score" in metrics(args)[-1]
+
+
 # ------------------------------------------------------------------------------------------------------------- Format 1
 
 
@@ -422,8 +442,7 @@ def test_a_format_1_folder_opens_reports_and_extends(script, name):
     after = torch.load(f"{name}/checkpoint.pt")
     assert not all(map(torch.equal, before["policy"].values(), after["policy"].values()))
     moments = after["optimizer"].get("state", after["optimizer"]).values()
-    updates = getattr(args, "num_minibatches", 1) * args.update_epochs
-    assert {state["step"].item() for state in moments} == {3 * updates}
+    assert {state["step"].item() for state in moments} == {3 * updates_in_a_step(args)}
 
 
 @pytest.mark.parametrize("script", ["ppo_text2sql"], indirect=True)
@@ -435,7 +454,7 @@ def test_a_format_1_folder_keeps_its_best_step_when_extended(script):
 
 
 def test_a_format_1_folder_notices_another_reported_split(script):
-    write_questions(Path("q.json"), [(text, f"{query} LIMIT 1") for text, query in QUESTIONS])
+    write_questions(Path("q.json"), [(text, f"{query};") for text, query in QUESTIONS])
     for file in map(Path, ["pairs.csv", "icd.jsonl", "shop/train/shop.csv"]):  # each row gets another target
         header, _, rows = file.read_text().partition("\n")
         file.write_text(header + "\n" + re.sub(r'(?<=,)\w+$|(?<=\[")\w+', "12", rows, flags=re.MULTILINE))

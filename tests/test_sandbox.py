@@ -249,4 +249,4 @@ def test_a_lowered_query_gives_the_same_rows(db):
 
 def test_schema_text_quotes_odd_names_and_skips_a_broken_view(tmp_path):
     script = 'CREATE TABLE "my ""t" ("a b" INT, "order"); CREATE VIEW v AS SELECT * FROM gone'
-    assert sql.schema_text(make_db(tmp_path / "a.sqlite", script), values=1) == '"my ""t"("a b" int, order)'
+    assert sql.schema_text(make_db(tmp_path / "a.sqlite", script), values=1) == '"my ""t"("a b" int, "order")'

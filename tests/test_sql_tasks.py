@@ -51,7 +51,7 @@ def test_quotes_in_an_unquoted_tsv_are_kept(db):
     [
         ("a.txt", b"", "ending in .json"),
         ("a.json", b"[]", "no questions"),
-        ("a.json", b"{}", "JSON list"),
+        ("a.json", b'{\n "data": []\n}', "JSON list"),
         ("a.json", b"[1]", "item 1"),
         ("a.json", b"[" * 100_000, "nested deeper"),
         ("a.jsonl", b"\n{", "line 2"),
@@ -83,7 +83,7 @@ def test_spider_layout(tmp_path):
     assert (train[0].db.stem, test[0].db.stem) == ("train_spider", "dev")
 
 
-def test_bird_layout(tmp_path):
+def test_bird_layout(tmp_path, overlap):
     row = {"db_id": "pets", "question": "q", "SQL": "SELECT 1", "evidence": "a hint", "difficulty": "simple"}
     make_db(tmp_path / "train/train_databases/train_databases/pets/pets.sqlite")
     db = make_db(tmp_path / "dev_20240627/dev_databases/pets/pets.sqlite")
@@ -104,7 +104,7 @@ def test_our_splits_share_no_question_and_follow_the_data_seed(db):
     assert load_data(replace(args, eval_only=True))[2] == splits[2]
 
 
-def test_failing_and_empty_gold_queries_leave_training_only(db, capsys):
+def test_failing_and_empty_gold_queries_leave_training_only(db, capsys, overlap):
     questions = [QUESTIONS[0], ("broken", "SELECT nope"), ("empty", "SELECT 1 WHERE 0")]
     file = str(write_questions(db.parent / "q.json", questions))
     args = Args(data=file, eval_data=file, val_size=0)

@@ -34,9 +34,9 @@ HEADER = ["user_id", "history_item_title", "item_title", "history_item_id", "ite
 @dataclass
 class Settings:
     interactions: tyro.conf.Positional[Path]
-    """a CSV or TSV file of user, item and time"""
+    """a table of user, item and time"""
     items: tyro.conf.Positional[Path]
-    """a CSV or TSV file of item and title"""
+    """a table of item and title"""
     output: tyro.conf.Positional[Path]
     """a new folder"""
     levels: int = 3
@@ -53,6 +53,8 @@ class Settings:
     """seeds the k-means"""
     device: str | None = None
     """by default CUDA, then MPS, then CPU"""
+    columns: tuple[str, ...] = ()
+    """the columns to read where a file has two for one role, such as: user_id timestamp"""
 
 
 class Event(NamedTuple):
@@ -62,24 +64,29 @@ class Event(NamedTuple):
     target: int
 
 
-def read_columns(path: Path, roles: list[str]) -> list[tuple[str, dict[str, str]]]:
+def read_columns(path: Path, roles: list[str], chosen: tuple[str, ...]) -> list[tuple[str, dict[str, str]]]:
     """Each row, with a filled cell under each role's name."""
 
     def is_header(names: list[str]) -> bool:
         return all(set(COLUMNS[role]) & set(names) for role in roles)
 
     rows = tables.read_table(path, is_header, ", ".join(f"`{role}`" for role in roles))
-    for where, row in rows:
-        for role in roles:
-            row[role] = next((row[name] for name in COLUMNS[role] if name in row), "").strip()
+    present = {name for _, row in rows for name in row}
+    for role in roles:
+        names = [name for name in COLUMNS[role] if name in present]
+        names = [name for name in names if name in map(str.lower, chosen)] or names or [role]
+        if len(names) > 1:
+            raise ValueError(f"{path}: which column is the {role}, {' or '.join(names)}? Name it with --columns")
+        for where, row in rows:
+            row[role] = row.get(names[0], "").strip()
             if not row[role]:
                 raise ValueError(f"{where}: the {role} is empty")
     return rows
 
 
-def read_items(path: Path) -> list[dict[str, str]]:
+def read_items(path: Path, chosen: tuple[str, ...]) -> list[dict[str, str]]:
     items: dict[str, dict[str, str]] = {}
-    for where, row in read_columns(path, ["item", "title"]):
+    for where, row in read_columns(path, ["item", "title"], chosen):
         item = {"title": row["title"], "description": row.get("description", "").strip(), "original_id": row["item"]}
         if items.setdefault(row["item"], item) != item:
             raise ValueError(f"{where}: item {row['item']!r} is there twice, with different texts")
@@ -100,10 +107,10 @@ def read_time(where: str, text: str) -> tuple[str, float]:
 
 
 def read_events(settings: Settings, items: list[dict[str, str]]) -> list[Event]:
-    """Every interaction but each user's first, with the history before it. At one time, the file's order holds."""
+    """Every interaction but each user's first, with the history before it. A repeated line counts once."""
     numbers = {item["original_id"]: number for number, item in enumerate(items)}
     interactions, kinds = [], set()
-    for where, row in read_columns(settings.interactions, ["user", "item", "time"]):
+    for where, row in read_columns(settings.interactions, ["user", "item", "time"], settings.columns):
         if row["item"] not in numbers:
             raise ValueError(f"{where}: item {row['item']!r} is not in {settings.items}")
         kind, time = read_time(where, row["time"])
@@ -111,8 +118,9 @@ def read_events(settings: Settings, items: list[dict[str, str]]) -> list[Event]:
         if len(kinds) > 1:
             raise ValueError(f"{where}: the times mix numbers and dates; write them all one way")
         interactions.append((time, row["user"], numbers[row["item"]]))
+    # The sort is stable, so at one time the file's order holds.
     events, histories = [], defaultdict[str, list[int]](list)
-    for time, user, item in sorted(interactions, key=lambda interaction: interaction[0]):
+    for time, user, item in sorted(dict.fromkeys(interactions), key=lambda interaction: interaction[0]):
         if histories[user]:
             events.append(Event(time, user, histories[user][-settings.max_history :], item))
         histories[user].append(item)
@@ -192,7 +200,7 @@ def main(settings: Settings) -> None:
         if not 0 < settings.held_out < 0.5:
             raise ValueError("--held-out must lie between 0 and 0.5")
         device, _ = script.choose_hardware(script.Args(device=settings.device))
-        items = read_items(settings.items)
+        items = read_items(settings.items, settings.columns)
         splits = split_by_time(settings, read_events(settings, items))
         texts = [f"{item['title']} {item['description']}".strip() for item in items]
         vectors = script.embed(settings.embedding_model, texts, device)

@@ -39,7 +39,7 @@ of its numeric parts that has the same keys on every call. It is called from sev
 standard library, sqlglot, and `from common import sql`. Run queries only through these:
 
 sql.execute(db, query, timeout=5.0) -> result, with .columns, .rows (a list of tuples) and .error (None on success)
-sql.match(db, gold, query, rule="spider_keep_distinct", twins=3) -> bool, whether the query is right"""
+sql.match(db, gold, query, twins=3) -> bool, whether the query is right"""
 PASSED_ON = ("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
 
 

@@ -20,6 +20,7 @@ from tqdm import tqdm
 
 import grpo_rec as script
 from common import files, rec_tasks
+from common.rec_sasrec import sasrec_logits
 
 
 @dataclass
@@ -65,7 +66,7 @@ def evaluate(
     items, rankings = list(tokens), []
     depth = min(len(items), max(args.ks) * max(map(len, catalogue.items)))  # enough items for that many different IDs
     for start in range(0, len(rows), 256):
-        logits = script.sasrec_logits(model.eval(), tokens, [row.history for row in rows[start : start + 256]])
+        logits = sasrec_logits(model.eval(), tokens, [row.history for row in rows[start : start + 256]])
         rankings += [[items[index] for index in best] for best in logits[:, 1:].topk(depth).indices.tolist()]
     return rec_tasks.measure(catalogue, rows, rankings, args.ks)["summary"]
 
@@ -73,7 +74,7 @@ def evaluate(
 def train_epoch(settings: Settings, model: Any, optimizer: Any, tokens: dict[str, int], rows: list[script.Row]) -> None:
     for start in range(0, len(rows), settings.batch_size):
         batch = rows[start : start + settings.batch_size]
-        logits = script.sasrec_logits(model.train(), tokens, [row.history for row in batch])
+        logits = sasrec_logits(model.train(), tokens, [row.history for row in batch])
         targets = torch.tensor([tokens[row.target] for row in batch], device=model.device)
         torch.nn.functional.cross_entropy(logits, targets).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
