@@ -44,8 +44,8 @@ def read_tasks(path: Path) -> list[Task]:
     columns = {name for name, cell in cells if not re.fullmatch(NOT_TEXT, cell.strip().lower())}
     tasks: dict[Hashable, Task] = {}
     for where, row in rows:
-        source = row.get("toxic", "").strip()
-        references = [cell.strip() for name, cell in row.items() if name in columns and cell.strip()]
+        source = tables.typed(row.get("toxic", ""))
+        references = [cell.strip() for name, cell in sorted(row.items()) if name in columns and cell.strip()]
         if not source or not references:
             raise ValueError(f"{where}: {'no `neutral` column holds a rewrite' if source else '`toxic` is empty'}")
         task = tasks.setdefault(_input(Task(source, [])), Task(source, []))

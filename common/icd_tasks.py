@@ -83,7 +83,7 @@ def read_examples(path: Path) -> list[Example]:
         if key in examples:
             raise ValueError(f"{where}: the id {key} is used twice")
         texts = tuple(str(answer).strip() for answer in answers)
-        examples[key] = Example(key, question.strip(), texts, file, digest(file) if file else "")
+        examples[key] = Example(key, tables.typed(question), texts, file, digest(file) if file else "")
     if not examples:
         raise ValueError(f"{path}: no questions")
     return list(examples.values())

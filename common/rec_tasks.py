@@ -80,6 +80,7 @@ def read_rows(path: Path, index: dict[str, list[str]]) -> list[Row]:
     for where, columns in tables.read_table(path, wanted.issubset, "`history_item_id` and `item_id`"):
         history = [item.strip(" '\"") for item in columns.get("history_item_id", "").strip(" []").split(",")]
         target = columns.get("item_id", "").strip()
+        target = target if target in index else target.removesuffix(".0")  # as pandas writes a whole number
         for item in *history, target:
             if item not in index:
                 problem = f"item {item!r} is not in the index" if item else "an item is missing"

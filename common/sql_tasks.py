@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from common import files, sql
 from common.splits import DATABASE_SUFFIXES, NAMES, find_file, remove_held_out
-from common.tables import FORMATS, read_records, read_text
+from common.tables import FORMATS, read_records, read_text, typed
 
 SAMPLE = Path(__file__).parent / "samples" / "sql"
 GOLD_FIELDS = ("query", "sql", "gold_sql")
@@ -100,7 +100,7 @@ def load(path: str | Path, db_root: str | Path | None = None, db: str | Path | N
         rule: sql.Rule = "spider" if is_spider or "query_toks" in record else "sound"
         rule = "bird" if golds[gold] == "sql" and record.keys() >= {"db_id", "evidence"} else rule
         evidence, difficulty = fields.get("evidence", ""), fields.get("difficulty", "")
-        tasks.append(Task(fields["question"], databases[db_id], gold, evidence, difficulty, rule))
+        tasks.append(Task(typed(fields["question"]), databases[db_id], gold, typed(evidence), difficulty, rule))
     if not tasks:
         raise ValueError(f"{path}: holds no questions")
     return tasks

@@ -18,6 +18,7 @@ SHIFT = 1_000_000_007  # added to a key that is a number
 SAMPLE = 10_000  # the rows that a twin keeps when the whole table is too much for the gold query
 PROBE = 1000  # the rows that show whether a column is unique
 ROWID = ("rowid", "_rowid_", "oid")
+UNREPORTED = r"(?i)\b(using|natural)\b"  # SQLite reports no read of the columns that such a join compares
 VALUE = r"""(?:'(?:[^']|'')*+'|(?<!\w)-?\d++(?:\.\d+)?|\bNULL\b)"""
 SPELLED = rf"SELECT (?:DISTINCT )?((?:{VALUE}(?: AS \w+)? ?,? ?)++)FROM\b"  # no output reads a column
 TEXT_OR_VALUE = rf""""[^"]*"|{VALUE}"""  # Spider puts text in double quotes
@@ -34,7 +35,7 @@ def is_copy(rule: Rule, run: Run, gold: str, pred: str, expected: Result, actual
     """For a `pred` whose result, `actual`, agrees with the gold query's. One table that it keeps up with clears it."""
     listed = run("SELECT name, type, wr FROM pragma_table_list WHERE schema = 'main' ORDER BY name").rows
     known = {name.lower() for name, _, _ in listed}
-    gold_tables, pred_tables = ({table for table, _ in each.reads} & known for each in (expected, actual))
+    gold_tables, pred_tables = _tables(gold, expected) & known, _tables(pred, actual) & known
     if not gold_tables:  # a gold query that is a constant cannot respond either
         return False
     spelled = re.match(SPELLED, pred, re.IGNORECASE)
@@ -65,6 +66,12 @@ def is_copy(rule: Rule, run: Run, gold: str, pred: str, expected: Result, actual
     return has_differed
 
 
+def _tables(query: str, result: Result) -> set[str]:
+    """Those that a query reads. Where SQLite may have missed one, also its other words."""
+    words = re.findall(rf"{QUOTED}|\w+", query) if re.search(UNREPORTED, query) else []
+    return {table for table, _ in result.reads} | {word.strip('"`[]').lower() for word in words}
+
+
 def _values(text: str) -> set[str]:
     return set(re.findall(VALUE, text.upper()))
 
@@ -86,22 +93,15 @@ def _describe(
     columns = []
     for _, name, *_ in info:
         read, cell = (table.lower(), name.lower()), quote(name)
-        if read not in gold_reads | pred_reads and not re.search(
-            r"(?i)\b(using|natural)\b", queries
-        ):  # SQLite reports no read for those
+        if read not in gold_reads | pred_reads and not re.search(UNREPORTED, queries):
             continue
         counts = f"count(DISTINCT {cell}) = count({cell}), min(typeof({cell}) = 'text'), min({cell} GLOB '[^0-9+-]*')"
         sample = f"SELECT {cell} FROM {quote(table)} WHERE {cell} IS NOT NULL LIMIT {PROBE}"
         is_unique, is_text, is_word = (run(f"SELECT {counts} FROM ({sample})").rows or [(0, 0, 0)])[0]
         is_key = is_unique and name.lower() not in foreign and (primary == [name] or (is_text and is_word))
         new_value = f"CAST({cell} || '~' AS TEXT)" if is_text else f"CAST({cell} + {SHIFT} AS NUMERIC)"
-        columns.append(
-            Column(
-                name,
-                bool(is_unique and (is_text or primary == [name])),
-                new_value if is_key and read in pred_reads else None,
-            )
-        )
+        can_name = bool(is_unique and (is_text or primary == [name]))
+        columns.append(Column(name, can_name, new_value if is_key and read in pred_reads else None))
     for name in [] if without_rowid else set(ROWID) - {row[1].lower() for row in info}:
         if re.search(rf"(?i)\b{name}\b", queries):
             columns.append(Column(name, True, f"CAST({name} + {SHIFT} AS NUMERIC)"))

@@ -79,6 +79,11 @@ def read_jsonl(path: Path) -> list[tuple[str, dict[str, Any]]]:
     return [(where, parse_object(where, line)) for where, line in lines if line.strip()]
 
 
+def typed(text: str) -> str:
+    """A model's input as someone would type it: text pasted from a page has spaces that do not break."""
+    return text.replace("\N{NO-BREAK SPACE}", " ").strip()
+
+
 def as_text(cell: str) -> str:
     """For writing a table: a spreadsheet would run a cell that begins like a formula."""
     return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import signal
 import sqlite3
 import sys
 import threading
@@ -57,6 +58,10 @@ def write_shop(folder, rows=(([0], 1), ([1, 2], 3), ([4], 5)), name="shop"):
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         (folder / file).write_text(text)
     return str(folder)
+
+
+def pytest_configure():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore Ctrl-C
 
 
 @pytest.fixture(autouse=True)

@@ -196,7 +196,7 @@ def test_a_file_as_people_save_it(tmp_path):
         ("{", "line 2: not valid JSON"),
     ],
 )
-def test_bad_data_is_named(tmp_path, line, message):
+def test_bad_data_is_named(tmp_path, line, message, overlap):
     file = str(tmp_path / "a.jsonl")
     Path(file).write_text('{"question": "b", "answers": ["b"]}\n' + line)
     with pytest.raises(ValueError, match=message):

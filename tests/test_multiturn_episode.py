@@ -106,7 +106,7 @@ def test_reward(task):
     assert [script.compute_reward(Args(twins=0), task, answer) for answer in (right, "SELECT 'Gumdrop'")] == [1, 1]
 
 
-def test_prompt_holds_chosen_tables_notes_and_hint(db):
+def test_prompt_holds_chosen_tables_notes_and_hint(db, overlap):
     (db.parent / "q.csv").write_text("question,query,evidence\nHow many?,SELECT 1,Count rows.")
     (db.parent / "notes.txt").write_text("\ufeffAges are in years.\r\n")
     args = Args(data=str(db.parent / "q.csv"), db=str(db), tables=["owner"], schema_notes=str(db.parent / "notes.txt"))

@@ -42,7 +42,7 @@ def test_bf16_keeps_fp32_master_weights_and_logs_the_gap(args, toy_task):
     assert 0 <= metrics(args)[1]["losses/sampler_gap"] < 0.2
 
 
-def test_equal_prompts_keep_their_own_targets(args, toy_task, monkeypatch, db):
+def test_equal_prompts_keep_their_own_targets(args, toy_task, monkeypatch, db, overlap):
     data = str(write_questions(db.parent / "q.json", [("Same?", "SELECT 1"), ("Same?", "SELECT 2")]))
     monkeypatch.setattr(script, "compute_reward", lambda args, task, answer: float(task.gold == "SELECT 1"))
     args = replace(args, data=data, eval_data=data, val_size=0)
@@ -62,7 +62,7 @@ def test_three_rows_are_enough(args, db):
     assert metrics(args)[1]["charts/reward"] == -1 and "val/score" in metrics(args)[1]
 
 
-def test_a_long_prompt_is_skipped_in_training_and_scores_zero(args, db, monkeypatch, capsys):
+def test_a_long_prompt_is_skipped_in_training_and_scores_zero(args, db, monkeypatch, capsys, overlap):
     monkeypatch.setattr(script, "env_step", lambda *_: Outcome(answer="SELECT 1"))
     data = str(write_questions(db.parent / "q.json", [("Short?", "SELECT 1"), ("Long? " * 99, "SELECT 1")]))
     args = replace(args, data=data, eval_data=data, val_size=0, max_episode_tokens=150)

@@ -42,7 +42,7 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, content, message):
 
 
 def sources(split):
-    return {script.words(task.source) for task in split}
+    return {detox_tasks.words(task.source) for task in split}
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -103,7 +103,7 @@ def test_templates(db):
 def test_only_the_words_template_teaches_lower_case(tiny_seq2seq, db, template, taught):
     tokenizer, _ = sql_vocabulary.load_tokenizer(tiny_seq2seq["t5"])
     task = Task("?", db, "SELECT name FROM pet WHERE name = 'Rex'")
-    gold = script.teach(Args(template=template), tokenizer, [task])[task]
+    gold = script.make_targets(Args(template=template), tokenizer, [task])[task]
     assert tokenizer.decode(gold.actions, skip_special_tokens=True) == taught
 
 
@@ -136,5 +136,5 @@ def test_the_model_can_write_any_operator_also_after_saving(tiny_seq2seq, tmp_pa
 def test_a_gold_query_that_the_tokenizer_changes_is_not_taught(tiny_seq2seq, db):
     tokenizer, _ = sql_vocabulary.load_tokenizer(tiny_seq2seq["t5"])
     tasks = [Task("?", db, gold) for gold in ("SELECT 1 < 2", "SELECT '猫'", "SELECT 1" + " + 1" * 200)]
-    golds = script.teach(Args(), tokenizer, tasks)
+    golds = script.make_targets(Args(), tokenizer, tasks)
     assert list(golds) == tasks[:1] and tokenizer.decode(golds[tasks[0]].actions) == "SELECT 1 < 2</s>"

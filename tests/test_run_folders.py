@@ -432,6 +432,7 @@ def test_a_format_1_folder_opens_reports_and_extends(script, name):
     shutil.rmtree(f"{name}/model")
     for file in "results.json", f"scored/step_{results.get('best_step', 2)}.json":
         Path(name, file).unlink()
+    args = script.parse_args(["--run-dir", name])
     assert main(args)["scores"] == pytest.approx({k: v for k, v in results["scores"].items() if k != "classifier"})
     for now, before in zip(read_lines(args, "predictions.jsonl"), predictions, strict=True):
         assert now.pop("scores") == pytest.approx(before.pop("scores"), abs=1e-5) and now == before
@@ -457,6 +458,7 @@ def test_a_format_1_folder_notices_another_reported_split(script):
     write_questions(Path("q.json"), [(text, f"{query};") for text, query in QUESTIONS])
     for file in map(Path, ["pairs.csv", "icd.jsonl", "shop/train/shop.csv"]):  # each row gets another target
         header, _, rows = file.read_text().partition("\n")
-        file.write_text(header + "\n" + re.sub(r'(?<=,)\w+$|(?<=\[")\w+', "12", rows, flags=re.MULTILINE))
+        target = "other" if file.name == "pairs.csv" else "12"
+        file.write_text(header + "\n" + re.sub(r'(?<=,)\w+$|(?<=\[")\w+', target, rows, flags=re.MULTILINE))
     args = script.parse_args([f"--run-dir={FORMAT_1[script.__name__]}", "--total-steps=3"])
     assert_refused(args, "the data has changed")

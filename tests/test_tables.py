@@ -1,4 +1,4 @@
-"""The limits of common/tables.py, through which every script and tool reads text."""
+"""common/tables.py, through which every script and tool reads text: its limits, and untidy files."""
 
 import gzip
 import json
@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 
-from common import tables
+from common import detox_tasks, icd_tasks, rec_tasks, sql_tasks, tables
 
 
 def read(path):
@@ -52,3 +52,16 @@ def test_reading_reserves_memory_for_the_file_and_not_for_the_limit(tmp_path, na
         assert tracemalloc.get_traced_memory()[1] < tables.MAX_BYTES / 20
     finally:
         tracemalloc.stop()
+
+
+def test_pasted_spaces_column_order_and_whole_floats_read_like_a_clean_file(tmp_path):
+    def saved(text):
+        (tmp_path / "rows.csv").write_text(text.replace("~", "\N{NO-BREAK SPACE}"), encoding="utf-8")
+        return tmp_path / "rows.csv"
+
+    (task,) = sql_tasks.load(saved("question,query\nHow~many?,SELECT 'a~b'"), db=sql_tasks.SAMPLE / "zoo.sql")
+    assert (task.question, task.gold) == ("How many?", "SELECT 'a\N{NO-BREAK SPACE}b'")
+    assert detox_tasks.read_tasks(saved("neutral2,toxic,neutral1\nb,so~rude,a")) == [("so rude", ["a", "b"])]
+    assert icd_tasks.read_examples(saved("question,answers\nHow~many?,two"))[0].question == "How many?"
+    (row,) = rec_tasks.read_rows(saved("history_item_id,item_id\n[1],2.0"), {"1": ["<a_1>"], "2": ["<a_2>"]})
+    assert row.target == "2"

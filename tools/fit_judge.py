@@ -8,7 +8,6 @@ Label 1 means toxic for a toxicity judge, and acceptable for a fluency judge. Th
 the script will load it, and the scores go to fit.json in its folder.
 """
 
-import csv
 import io
 import json
 import math
@@ -74,10 +73,7 @@ def read_numbered(path: Path) -> list[tuple[str, dict[str, str]]]:
     lines = io.StringIO(tables.read_text(path)).readlines()
     first = next((line for line in lines if line.strip()), "")
     delimiter = "\t" if "\t" in first else max(",;", key=first.count)
-    try:
-        rows = tables.split_rows(lines, delimiter)
-    except csv.Error as error:
-        raise ValueError(f"{path}: not valid CSV: {error}") from None
+    rows = tables.split_rows(path, lines, 0, delimiter)
     records = []
     for number, row in enumerate(rows, 1):
         if any(cell.strip() for cell in row):
