@@ -65,10 +65,10 @@ def look_up(db: Path, gold: str) -> str | None:
     """A right answer: the gold query with a code in place of each label that it finds in a small table of codes."""
     tree, changed = sql_rewrite.parse(gold), False
     for join in list(tree.find_all(exp.Join)):
-        table, on, select = join.this, join.args.get("on"), join.parent
+        table, on, select = join.this, join.args.get("on"), join.parent or tree
         if not isinstance(table, exp.Table) or not isinstance(on, exp.EQ) or len(sql.columns(db)[table.name]) > 2:
             continue
-        key, code = sorted([on.left, on.right], key=lambda side: side.table != table.alias_or_name)
+        key, code = sorted([on.left, on.right], key=lambda side: side.text("table") != table.alias_or_name)
         uses = [each for each in select.find_all(exp.Column) if each.table == table.alias_or_name and each is not key]
         tests = [each.parent for each in uses if isinstance(each.parent, exp.EQ) and each.parent.right.is_string]
         if key.name != "id" or not uses or len(tests) < len(uses):

@@ -69,7 +69,9 @@ def main() -> None:
         sys.exit("error: set CLEANTUNE_DATA to the folder that holds spider/ and bird/ (see docs/data.md)")
     spider, bird = Path(os.environ["CLEANTUNE_DATA"], "spider"), Path(os.environ["CLEANTUNE_DATA"], "bird")
     cases = read_cases(spider)
-    for rule, twins in [*((rule, 0) for rule in get_args(sql.Rule)), ("sound", sql.DEFAULT_TWINS)]:
+    settings: list[tuple[sql.Rule, int]] = [(rule, 0) for rule in get_args(sql.Rule)]
+    settings.append(("sound", sql.DEFAULT_TWINS))
+    for rule, twins in settings:
         rates = []
         for _ in range(5):
             sql.configure()  # new workers and an empty cache

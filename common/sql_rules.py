@@ -67,7 +67,7 @@ def _fits(allowed: list[tuple], allowed_labels: list[int], rows: list[tuple], la
     """Whether, in some order of their columns, each of `rows` can take its own `allowed` row with the same label."""
 
     def count(labels: list[int], *columns: object) -> Counter:
-        return Counter(zip(labels, *columns, strict=True))  # type: ignore[call-overload]
+        return Counter(zip(labels, *columns, strict=True))
 
     if count(labels, rows) <= count(allowed_labels, allowed):
         return True

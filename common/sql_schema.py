@@ -70,7 +70,8 @@ def read_remarks(statement: str) -> list[tuple[str, list[str]]]:
 
     remarks = []
     for number, tokens in enumerate(entries):
-        checks, start = [], None
+        checks: list[str] = []
+        start = None
         for place, token in enumerate(tokens):
             start = place + 1 if token.lower() == "check" and start is None else start
             if start and token == ")" and tokens[start : place + 1].count("(") == tokens[start : place + 1].count(")"):

@@ -119,7 +119,7 @@ def _find_table(path: Path, is_header: Callable[[list[str]], bool]) -> tuple[int
         rows = sheets.read_parquet(path, MAX_BYTES)
         return (0, rows) if is_header(_as_names(rows[0])) else None
     if kind_of(path) == ".xlsx":
-        found = {}
+        found: dict[str, tuple[int, list[list[str]]]] = {}
         for name, rows in sheets.read_workbook(path, MAX_BYTES).items():
             starts = [start for start, row in enumerate(rows[:HEADER_LINES]) if is_header(_as_names(row))]
             found |= {name: (starts[0] + 1, rows[starts[0] :])} if starts else {}
