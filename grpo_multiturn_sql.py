@@ -39,12 +39,12 @@ from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from common import files, results, rewards, run_folder, sql, sql_lessons, sql_scores, sql_tasks
+from common import files, results, rewards, run_folder, sql, sql_draws, sql_lessons, sql_scores, sql_tasks
 from common.sql_chat import Chat, read_turn, tool_response
 from common.sql_episodes import Episode, Outcome
 from common.sql_tasks import Task
 
-PRINTED = ("score", "guarded", "pass@", "turns")  # the columns of the closing table
+PRINTED = ("score", "guarded", "pass@", "vote", "turns")  # the columns of the closing table
 SAMPLE = sql_tasks.SAMPLE.with_name("lookup")
 SYSTEM_PROMPT = """Answer the question with one SQLite query. Explore the database and check your query with this tool:
 <tool_call>{"name": "execute_sql", "arguments": {"sql_query": "..."}}</tool_call>
@@ -71,6 +71,8 @@ class Args:
     """show only these tables in the prompt"""
     schema_notes: str | None = None
     """a text file to show after the schema"""
+    schema_style: Literal["schema", "tables"] = "schema"
+    """show each column with its type, keys and comment, or only its name, which takes a third of the tokens"""
     schema_values: int = 0
     """example values to show for each column"""
     keep_empty_gold: bool = False
@@ -80,6 +82,8 @@ class Args:
     """a chat model's Hub name or folder"""
     lora_rank: int = 0
     """train adapters of this rank on the linear layers, through peft (0: train all weights)"""
+    freeze_embeddings: bool = False
+    """leave the token embeddings and the output layer as they are: less memory, and a faster step in a small model"""
     run_dir: str | None = None
     """an empty folder for the run, by default a new one in runs/; a run's own folder resumes it, with its flags"""
     seed: int = 1
@@ -115,12 +119,14 @@ class Args:
     """also score --model as it was before the warm start, except in the demo, where it never answers"""
     val_size: int = 16
     """questions to validate on (0: no validation, and the last weights are kept)"""
+    sft_eval_every: int = 0
+    """supervised steps between validations (0: only at the end)"""
     eval_every: int = 10
     """RL steps between validations (0: only at the end of a stage)"""
     keep: Literal["best", "last"] = "last"
     """which weights become model/: the last, or the best on validation, where RL's start is a candidate too"""
     save_every: int = 10
-    """RL steps between checkpoints (0: only at the end)"""
+    """RL steps between checkpoints; in the warm start, ten times as many (0: only at the end of a stage)"""
 
     system_prompt: str = SYSTEM_PROMPT
     """the instructions that open every episode"""
@@ -159,12 +165,18 @@ class Args:
     """the kinds of episode that fill every supervised batch, in turn; common/sql_lessons.py describes them"""
     sft_learning_rate: float = 2.5e-4
     """the warm start's peak learning rate, which then falls to 0"""
+    rl_share: float = 0.0
+    """keep this share of the training questions, as whole databases, from the warm start, and give RL only those"""
     total_steps: int = 5
     """RL steps, each one rollout and its updates"""
     questions_per_step: int = 8
     """groups in a rollout"""
     group_size: int = 6
     """episodes for each question"""
+    min_groups: int = 1
+    """while fewer groups than this have signal, the tied ones are refilled with new questions, as in DAPO"""
+    max_refills: int = 2
+    """times that may happen in a step"""
     temperature: float = 1.0
     """of sampling, which is always over the whole vocabulary"""
     learning_rate: float = 6e-5
@@ -199,13 +211,16 @@ def check_args(args: Args) -> None:
     positive = """max_turn_tokens max_episode_tokens max_rows max_chars sql_timeout sql_workers sql_rate sft_batch_size
         questions_per_step temperature decay_steps update_epochs max_grad_norm micro_batch_tokens rollout_tokens"""
     unsigned = """schema_values lora_rank eval_size eval_samples val_size eval_every save_every max_turns twins
-        sft_steps sft_learning_rate total_steps learning_rate warmup_steps clip_low clip_high kl_coef"""
+        sft_steps sft_eval_every sft_learning_rate rl_share total_steps min_groups max_refills learning_rate
+        warmup_steps clip_low clip_high kl_coef"""
     for name in positive.split() + unsigned.split():
         value, least = getattr(args, name), "above 0" if name in positive.split() else "0 or more"
         if value is not None and (not 0 <= value < np.inf or (value == 0 and least == "above 0")):
             raise ValueError(f"--{name.replace('_', '-')} must be {least}, not {value}")
     if args.group_size < 2:
         raise ValueError("--group-size must be at least 2, since an episode is compared with the others of its group")
+    if args.min_groups > args.questions_per_step or args.rl_share >= 1:
+        raise ValueError("--min-groups must be at most --questions-per-step, and --rl-share below 1")
     if args.max_turns == 0 and not args.final_summary:
         raise ValueError("--max-turns 0 leaves the model no turn unless --final-summary is on")
     run_folder.check_flags(asdict(args))
@@ -222,7 +237,7 @@ def load_data(args: Args) -> list[list[Task]]:
     sources = sql_tasks.Sources(args.data, args.eval_data, args.val_data, args.db_root, args.db, args.split_by, SAMPLE)
     splits = sql_tasks.load_splits(sources, args.val_size, args.eval_size, args.data_seed, args.eval_only)
     splits = sql_tasks.check_splits(splits, args.sql_timeout, args.keep_empty_gold, args.score_rule)
-    return sql_tasks.add_schemas(splits, args.tables, args.schema_values, args.schema_notes)
+    return sql_tasks.add_schemas(splits, args.tables, args.schema_values, args.schema_notes, args.schema_style)
 
 
 def make_prompt(args: Args, task: Task) -> str:
@@ -554,6 +569,8 @@ def check_model(args: Args, model: PreTrainedModel) -> None:
 def load_policy(args: Args, source: str | Path, saved: dict) -> tuple[PreTrainedModel, Optimizer]:
     """A model to train and its optimiser: new, or as a checkpoint has `saved` them."""
     policy = load_model(source, choose_hardware(args)[0], torch.float32)
+    for table in policy.get_input_embeddings(), policy.get_output_embeddings():
+        table.requires_grad_(not args.freeze_embeddings)
     if args.lora_rank:
         import peft
 
@@ -584,9 +601,14 @@ def copy_weights(policy: PreTrainedModel, model: PreTrainedModel) -> None:
         weight.copy_(policy.get_parameter(name) + (layers[name].get_delta_weight("default") if name in layers else 0))
 
 
-def save_model(args: Args, path: Path, policy: PreTrainedModel, chat: Chat) -> None:
-    model = load_model(args.model, torch.device("cpu"), torch.float32)
+def plain_copy(args: Args, policy: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+    model = load_model(args.model, device, dtype)
     copy_weights(policy, model)
+    return model
+
+
+def save_model(args: Args, path: Path, policy: PreTrainedModel, chat: Chat) -> None:
+    model = plain_copy(args, policy, torch.device("cpu"), torch.float32)
     files.write(path, lambda new: (model.save_pretrained(new), chat.tokenizer.save_pretrained(new)))
 
 
@@ -666,7 +688,7 @@ class Run:
 
     def must_save(self) -> bool:
         is_best = self.args.keep == "best" and self.step > 0 and self.kept_step() == self.step
-        return is_best or self.stopping or self.is_due(self.step, self.args.save_every)
+        return is_best or self.stopping or self.is_due(self.step, self.args.save_every, 10 * self.args.save_every)
 
     def save(self, save_model: Callable[[Path], None], **state: dict) -> None:
         """Write the checkpoint, and model/ if this step is the one to keep. After a Ctrl-C, that ends the run."""
@@ -714,12 +736,12 @@ def demonstrate(args: Args, chat: Chat, lesson: sql_lessons.Lesson, task: Task, 
     return episode
 
 
-def warm_start(args: Args, run: Run, chat: Chat, train: list[Task]) -> dict[str, float]:
+def warm_start(args: Args, run: Run, chat: Chat, train: list[Task], val: list[Task]) -> dict[str, float]:
     """Supervised steps, saved to sft/. They count up to step 0, whose metrics are returned, to log with validation."""
     course = sql_lessons.Course(train if args.sft_steps else [], args.sft_lessons, args.max_rows)
     policy, optimizer = load_policy(args, args.model, run.saved)
     optimizer.param_groups[0]["betas"] = 0.5, 0.9  # so few steps learn more with a short memory
-    metrics = {}
+    metrics, hardware = {}, choose_hardware(args)
     for number in tqdm(range(len(run.history) + 1, args.sft_steps + 1), "warm start"):
         start = time.perf_counter()
         lessons = course.batch(number, args.sft_batch_size, f"{args.seed} sft")
@@ -733,26 +755,30 @@ def warm_start(args: Args, run: Run, chat: Chat, train: list[Task]) -> dict[str,
         schedule = min(number / (0.05 * args.sft_steps), 1 - (number - 1) / args.sft_steps)
         metrics["losses/grad_norm"] = optimizer_step(args, optimizer, args.sft_learning_rate * schedule)
         metrics["time/sft"] = time.perf_counter() - start
-        if number < args.sft_steps:
-            run.log(number - args.sft_steps, metrics)
-            if run.stopping:
+        if (step := number - args.sft_steps) < 0:
+            if val and run.is_due(step, args.eval_every, args.sft_eval_every):
+                run.validate(step, metrics, lambda: evaluate(args, plain_copy(args, policy, *hardware), chat, val))
+            run.log(step, metrics)
+            if run.must_save():
                 save_progress(args, run, chat, policy, optimizer)
     save_model(args, run.dir / "sft", policy, chat)
     return metrics
 
 
 def train_grpo(args: Args, run: Run, chat: Chat, train: list[Task], val: list[Task]) -> None:
-    start_metrics = warm_start(args, run, chat, train) if run.step < 0 else None
+    taught, practised = sql_draws.share_out(train, args.rl_share, args.data_seed)
+    start_metrics = warm_start(args, run, chat, taught, val) if run.step < 0 else None
+    draws = sql_draws.Draws(practised, f"{args.seed} rl", run.dir / "episodes.jsonl")
     device, dtype = choose_hardware(args)
     policy, optimizer = load_policy(args, run.dir / "sft", run.saved)
-    sampler = load_model(run.dir / "sft", device, dtype)
+    sampler = plain_copy(args, policy, device, dtype)
     reference = load_policy(args, run.dir / "sft", {})[0].requires_grad_(False) if args.kl_coef else None
-    copy_weights(policy, sampler)
 
-    def finish_step(step: int, metrics: dict[str, float], episodes: list[Episode]) -> None:
+    def finish_step(step: int, metrics: dict[str, float], records: list[dict]) -> None:
         if val and run.is_due(step, args.eval_every):
             run.validate(step, metrics, lambda: evaluate(args, sampler, chat, val))
-        run.log(step, metrics, [episode.record() for episode in episodes])
+        run.log(step, metrics, records)
+        draws.note(records)
         if run.must_save():
             save_progress(args, run, chat, policy, optimizer)
 
@@ -762,19 +788,27 @@ def train_grpo(args: Args, run: Run, chat: Chat, train: list[Task], val: list[Ta
         save_model(args, run.dir / "model", policy, chat)
 
     for step in (bar := tqdm(range(run.step + 1, args.total_steps + 1), "GRPO")):
-        # Sample a group of episodes for each question.
         start = time.perf_counter()
         torch.manual_seed(args.seed * 1_000_003 + step)
-        tasks = sql_tasks.draw(train, step, args.questions_per_step, f"{args.seed} rl")
-        episodes = [start_episode(args, chat, task) for task in tasks for _ in range(args.group_size)]
-        tool_seconds = rollout(args, sampler, chat, episodes, args.temperature)
-        sampled = time.perf_counter()
+        episodes, values, right = [], [], []
+        with_signal, sampling_seconds = 0, 0.0
+        for refill in range(1 + args.max_refills):
+            # Sample a group of episodes for each question.
+            began = time.perf_counter()
+            tasks = draws.draw(step, refill, args.questions_per_step - with_signal)
+            played = [start_episode(args, chat, task) for task in tasks for _ in range(args.group_size)]
+            tool_seconds = rollout(args, sampler, chat, played, args.temperature)
+            sampling_seconds += time.perf_counter() - began - tool_seconds
 
-        # Score, and compare each episode with its group.
-        values = in_threads(args, partial(episode_reward, args), episodes)
-        right = in_threads(args, lambda episode: is_right(args, episode.task, episode.answer or ""), episodes)
-        reward = rewards.mix({"episode_reward": values}, len(episodes)).view(len(tasks), -1)  # it refuses NaN
-        advantages = rewards.group_advantages(reward, scale=args.scale_rewards)
+            # Score, and compare each episode with its group. If too many groups tie, refill them.
+            episodes += played
+            values += in_threads(args, partial(episode_reward, args), played)
+            right += in_threads(args, lambda episode: is_right(args, episode.task, episode.answer or ""), played)
+            reward = rewards.mix({"episode_reward": values}, len(episodes)).view(-1, args.group_size)  # refuses NaN
+            advantages = rewards.group_advantages(reward, scale=args.scale_rewards)
+            with_signal = int(advantages.any(dim=1).sum())
+            if with_signal >= args.min_groups:
+                break
         for episode, value, advantage in zip(episodes, values, advantages.flatten().tolist(), strict=True):
             episode.reward, episode.advantage = float(value), advantage
         scored = time.perf_counter()
@@ -809,17 +843,18 @@ def train_grpo(args: Args, run: Run, chat: Chat, train: list[Task], val: list[Ta
         metrics = {
             "charts/reward": reward.mean().item(),
             "charts/accuracy": sum(right) / len(episodes),
-            "charts/no_signal": (advantages == 0).all(dim=1).float().mean().item(),
+            "charts/no_signal": 1 - with_signal / len(reward),
+            "charts/refilled": len(reward) - args.questions_per_step,
             "charts/learning_rate": learning_rate,
-            "time/sampling": sampled - start - tool_seconds,
-            "time/sql": scored - sampled + tool_seconds,
+            "time/sampling": sampling_seconds,
+            "time/sql": scored - start - sampling_seconds,
             "time/update": time.perf_counter() - scored,
             "time/rl": time.perf_counter() - start,
         }
         metrics |= {f"charts/{name}": value for name, value in sql_scores.describe(episodes).items()}
         metrics |= {f"losses/{name}": sum(seen) / max(1, len(seen)) for name, seen in stats.items()}
         bar.set_postfix(reward=metrics["charts/reward"], turns=metrics["charts/turns"])
-        finish_step(step, metrics, episodes)
+        finish_step(step, metrics, [episode.record() for episode in episodes])
         results.warn_of_no_signal(run.history, sql_scores.explain_ties(metrics))
 
 

@@ -119,7 +119,7 @@ class Args:
     keep: Literal["best", "last"] = "last"
     """which weights become model/: the last, or the best on validation, where RL's start is a candidate too"""
     save_every: int = 10
-    """RL steps between checkpoints (0: only at the end)"""
+    """RL steps between checkpoints; in the warm start, ten times as many (0: only at the end of a stage)"""
 
     pool_size: int = 64
     """nearest training examples to pick from"""
@@ -700,7 +700,7 @@ class Run:
 
     def must_save(self) -> bool:
         is_best = self.args.keep == "best" and self.step > 0 and self.kept_step() == self.step
-        return is_best or self.stopping or self.is_due(self.step, self.args.save_every)
+        return is_best or self.stopping or self.is_due(self.step, self.args.save_every, 10 * self.args.save_every)
 
     def save(self, save_model: Callable[[Path], None], **state: dict) -> None:
         """Write the checkpoint, and model/ if this step is the one to keep. After a Ctrl-C, that ends the run."""

@@ -117,7 +117,7 @@ class Args:
     keep: Literal["best", "last"] = "last"
     """which weights become model/: the last, or the best on validation, where RL's start is a candidate too"""
     save_every: int = 100
-    """RL steps between checkpoints (0: only at the end)"""
+    """RL steps between checkpoints; in the warm start, ten times as many (0: only at the end of a stage)"""
 
     reward_type: Literal["rule", "ranking_only", "ranking", "semantic", "sasrec"] = "ranking"
     """a hit; a penalty for each miss by its rank; both; similarity to the target; a frozen SASRec's logit"""
@@ -701,7 +701,7 @@ class Run:
 
     def must_save(self) -> bool:
         is_best = self.args.keep == "best" and self.step > 0 and self.kept_step() == self.step
-        return is_best or self.stopping or self.is_due(self.step, self.args.save_every)
+        return is_best or self.stopping or self.is_due(self.step, self.args.save_every, 10 * self.args.save_every)
 
     def save(self, save_model: Callable[[Path], None], **state: dict) -> None:
         """Write the checkpoint, and model/ if this step is the one to keep. After a Ctrl-C, that ends the run."""

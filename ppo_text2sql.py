@@ -50,7 +50,7 @@ from common import files, results, rewards, run_folder, sql, sql_rewrite, sql_sc
 from common.completions import Completion, describe, explain_ties, split_by_tokens
 from common.sql_tasks import Task
 
-PRINTED = ("score", "guarded", "pass@", "reward")  # the columns of the closing table
+PRINTED = ("score", "guarded", "pass@", "vote", "reward")  # the columns of the closing table
 TEMPLATES = {  # the last is the prompt of the model juierror/flan-t5-text2sql-with-schema-v2
     "words": "Write SQL. Tables: {words}. Question: {question}",
     "names": "Write SQL. Tables: {tables}. Question: {question}",
@@ -127,7 +127,7 @@ class Args:
     keep: Literal["best", "last"] = "best"
     """which weights become model/: the last, or the best on validation, where RL's start is a candidate too"""
     save_every: int = 12
-    """RL steps between checkpoints (0: only at the end)"""
+    """RL steps between checkpoints; in the warm start, ten times as many (0: only at the end of a stage)"""
 
     reward_type: Literal["dense", "binary"] = "dense"
     """dense is compute_reward in this file; binary is 1 for a match, else 0"""
@@ -667,7 +667,7 @@ class Run:
 
     def must_save(self) -> bool:
         is_best = self.args.keep == "best" and self.step > 0 and self.kept_step() == self.step
-        return is_best or self.stopping or self.is_due(self.step, self.args.save_every)
+        return is_best or self.stopping or self.is_due(self.step, self.args.save_every, 10 * self.args.save_every)
 
     def save(self, save_model: Callable[[Path], None], **state: dict) -> None:
         """Write the checkpoint, and model/ if this step is the one to keep. After a Ctrl-C, that ends the run."""

@@ -3,8 +3,8 @@
     python -m benchmark.controls                       # every script's demo, with three seeds
     python -m benchmark.controls --runs runs/spider    # the control of a finished run
 
-A control has its run's settings, no RL, and a longer warm start whose learning rate falls over all its steps. Nothing
-else should run meanwhile, since the extra steps come from measured times. The same command resumes.
+A control has its run's settings, no RL, and a longer warm start on all the training data, whose learning rate falls
+over all its steps. Nothing else should run meanwhile, as the extra steps come from measured times. It can resume.
 """
 
 import json
@@ -83,7 +83,8 @@ def train_control(run_dir: Path) -> Path:
         raise ValueError(f"{run_dir} is not a finished run: it has no results.json")
     args = read_object(run_dir / "config.json")["args"]
     args["sft_steps"] += extra_steps(read_lines(run_dir / "metrics.jsonl"))
-    flags = as_flags(args | {"total_steps": 0, "track": False})
+    args |= {name: 0 for name in ("total_steps", "rl_share") if name in args}  # so it is taught RL's questions too
+    flags = as_flags(args | {"track": False})
     return train(run_dir / "script.py", flags, run_dir.with_name(f"{run_dir.name}-control"))
 
 

@@ -82,11 +82,11 @@ class Course:
 
     def __init__(self, tasks: list[Task], lessons: Sequence[Lesson], max_rows: int) -> None:
         self.tasks, self.lessons, self.max_rows = tasks, lessons or DEFAULT, max_rows
-        self.can_look = [task for task in tqdm(tasks, "lessons", delay=5) if self.look(task, task.gold)]
+        wants_looks = not {"look", "guided"}.isdisjoint(self.lessons)
+        self.can_look = [task for task in tqdm(tasks, "lessons", delay=5) if wants_looks and self.look(task, task.gold)]
         # Beside looks, an answer with no look must need none, or the model would learn to make values up.
-        has_looks = self.can_look and not {"look", "guided"}.isdisjoint(self.lessons)
-        self.can_answer = [task for task in tasks if is_spelled(task)] if has_looks else tasks
-        if tasks and not self.can_look:
+        self.can_answer = [task for task in tasks if is_spelled(task)] if self.can_look else tasks
+        if tasks and wants_looks and not self.can_look:
             print("warning: no gold query filters on text, so the warm start teaches no look", file=sys.stderr)
 
     def look(self, task: Task, gold: str) -> str | None:
@@ -96,7 +96,7 @@ class Course:
         """Each lesson of a step, counted from 1, with its task and the model's turns."""
         rng = random.Random(f"{seed} step {step}")
         batch = []
-        drawn = sql_tasks.draw(self.tasks, step, size, seed, together=4)  # so that a batch shares its schemas
+        drawn = sql_tasks.draw(self.tasks, step, size, seed, together=max(4, size // 4))  # few schemas, shared
         for task, lesson in zip(drawn, itertools.cycle(self.lessons)):
             suited = self.can_look if lesson in ("look", "guided") else self.can_answer
             if suited and task not in suited:

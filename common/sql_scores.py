@@ -1,5 +1,6 @@
 """Score queries and finished episodes, and say in words how they went."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
@@ -41,10 +42,18 @@ def judge_query(twins: int, timeout: float, task: Task, query: str) -> dict:
     return {"score": right, "guarded": right and match(twins=twins), "rows": sql.fingerprint(task.db, query, timeout)}
 
 
+def vote(samples: list[dict]) -> dict:
+    """The first sample with the rows that most gave. A query that failed has no vote, and the earlier wins a tie."""
+    votes = Counter(sample["rows"] for sample in samples if sample["rows"])
+    return max(samples, key=lambda sample: votes[sample["rows"]])
+
+
 def make_record(task: Task, prompt: object, samples: list[dict], measures: Sequence[str]) -> dict:
     """One question's line of predictions.jsonl, with the means of those measures over its samples."""
     scores = {name: fmean(sample[name] for sample in samples) for name in measures}
     scores[f"pass@{len(samples)}"] = float(scores["score"] > 0)
+    if len(samples) > 1:
+        scores["vote"] = float(vote(samples)["score"])
     about = {"question": task.question, "db_id": task.db.stem, "difficulty": task.difficulty}
     return about | {"input": prompt, "output": samples, "reference": task.gold, "scores": scores}
 

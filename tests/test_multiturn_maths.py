@@ -62,7 +62,7 @@ def update(chat, tmp_path_factory, monkeypatch):
 
     def step(model, args, episodes, advantages, reference=None):
         args = replace(args, sft_steps=0, total_steps=1, warmup_steps=0, group_size=len(episodes), questions_per_step=1)
-        args = replace(args, model=model.name_or_path, run_dir=str(tmp_path_factory.mktemp("run")))
+        args = replace(args, max_refills=0, model=model.name_or_path, run_dir=str(tmp_path_factory.mktemp("run")))
         gradients, load, played = [], script.load_policy, iter(episodes)
         policies = iter([None, None, reference])  # those of the warm start, of RL and of the KL term
 

@@ -27,7 +27,7 @@ class Reply(NamedTuple):
 
 def converse(args: Any, task: sql_tasks.Task) -> tuple[list[dict[str, str]], str | None]:
     script = grpo_multiturn_sql
-    ((task,),) = sql_tasks.add_schemas([[task]], args.tables, args.schema_values, args.schema_notes)
+    ((task,),) = sql_tasks.add_schemas([[task]], args.tables, args.schema_values, args.schema_notes, args.schema_style)
     chat = script.Chat(args.model, args.system_prompt)
     episode = script.start_episode(args, chat, task)
     if episode.done:

@@ -3,13 +3,14 @@
 import hashlib
 import itertools
 import json
-from collections import Counter, defaultdict
+import re
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from common import tables
+from common import sql, sql_scores, tables
 from common.rewards import paired_gain
 from common.run_folder import FORMAT_VERSION
 
@@ -129,9 +130,11 @@ def changed_examples(run: Run) -> dict[str, list[tuple[Record, Record]]]:
 
 
 def accuracy_by(run: Run, field: str) -> list[Record]:
-    """For SQL: the score in each database, or at each difficulty. Empty if the records have no such field."""
+    """For SQL: the score by "db_id", "difficulty" or "join". Empty if the records have no such field."""
     places = defaultdict(list)
     for index, record in enumerate(run.after):
+        has_join = re.search(r"(?i)\bjoin\b", re.sub(sql.QUOTED, "", record["reference"]))
+        record = record | {"join": "yes" if has_join else "no"}
         if record.get(field):
             places[record[field]].append(index)
     stages = {"sft": run.before, "rl": run.after} if run.before else {"model": run.after}
@@ -143,14 +146,8 @@ def accuracy_by(run: Run, field: str) -> list[Record]:
 
 
 def majority_vote(records: list[Record]) -> float:
-    """For SQL: the accuracy of the rows that most samples gave. A failed query has no vote; the first wins a tie."""
-    right = 0
-    for record in records:
-        votes = Counter(sample["rows"] for sample in record["output"] if sample["rows"])
-        if votes:
-            ((winner, _),) = votes.most_common(1)
-            right += next(sample["score"] for sample in record["output"] if sample["rows"] == winner)
-    return right / len(records)
+    """For SQL: the accuracy of the rows that most samples gave."""
+    return mean(float(sql_scores.vote(record["output"])["score"]) for record in records)
 
 
 def failed_on_twins(records: list[Record]) -> list[Record]:
