@@ -39,16 +39,20 @@ from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from common import files, results, rewards, run_folder, sql, sql_draws, sql_lessons, sql_scores, sql_tasks
-from common.sql_chat import Chat, read_turn, tool_response
+from common import files, model_fit, results, rewards, run_folder, sql, sql_draws, sql_lessons, sql_scores, sql_tasks
+from common.packed_row import PackedRow, check_model
+from common.sql_chat import Chat
 from common.sql_episodes import Episode, Outcome
 from common.sql_tasks import Task
+from common.sql_turns import read_turn, tool_response
 
 PRINTED = ("score", "guarded", "pass@", "vote", "turns")  # the columns of the closing table
 SAMPLE = sql_tasks.SAMPLE.with_name("lookup")
 SYSTEM_PROMPT = """Answer the question with one SQLite query. Explore the database and check your query with this tool:
 <tool_call>{"name": "execute_sql", "arguments": {"sql_query": "..."}}</tool_call>
 Whenever you learn something, reason in <think></think> tags. Then give the final query in <answer></answer> tags."""
+QUERY = {"type": "object", "properties": {"sql_query": {"type": "string"}}, "required": ["sql_query"]}
+TOOLS = [{"type": "function", "function": {"name": "execute_sql", "description": "Run a query", "parameters": QUERY}}]
 FINAL_REQUEST = "No more tool calls. Give your best query now in <answer></answer> tags."
 BAD_CALL = 'the call must be {"name": "execute_sql", "arguments": {"sql_query": "..."}} in <tool_call></tool_call> tags'
 SMALL_PASS = 30_000_000  # tokens x width x layers; below it, a pass's activations take under 2 GB and are kept
@@ -79,7 +83,7 @@ class Args:
     """also train on questions whose gold result is empty, though any false filter earns their reward"""
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """a chat model's Hub name or folder"""
+    """a chat model's Hub name or folder; the learning rates, --sft-steps and token limits follow it, unless set"""
     lora_rank: int = 0
     """train adapters of this rank on the linear layers, through peft (0: train all weights)"""
     freeze_embeddings: bool = False
@@ -130,6 +134,8 @@ class Args:
 
     system_prompt: str = SYSTEM_PROMPT
     """the instructions that open every episode"""
+    template_tools: bool = True
+    """where the chat template knows tools, present the tool through it, and show and teach its form of call"""
     max_turns: int = 6
     """turns before the last request for an answer (0: no tool, it is asked for its answer at once)"""
     final_summary: bool = True
@@ -197,6 +203,8 @@ class Args:
     """which standard deviation divides the advantages (Dr. GRPO uses none)"""
     kl_coef: float = 0.0
     """weight of the KL term against the model that RL started from"""
+    importance_cap: float = 0.0
+    """weight each token by the trainer's probability over the sampler's, up to this (0: no weights)"""
     max_grad_norm: float = 1.0
     """gradients are clipped to this norm"""
     micro_batch_tokens: int = 1024
@@ -212,7 +220,7 @@ def check_args(args: Args) -> None:
         questions_per_step temperature decay_steps update_epochs max_grad_norm micro_batch_tokens rollout_tokens"""
     unsigned = """schema_values lora_rank eval_size eval_samples val_size eval_every save_every max_turns twins
         sft_steps sft_eval_every sft_learning_rate rl_share total_steps min_groups max_refills learning_rate
-        warmup_steps clip_low clip_high kl_coef"""
+        warmup_steps clip_low clip_high kl_coef importance_cap"""
     for name in positive.split() + unsigned.split():
         value, least = getattr(args, name), "above 0" if name in positive.split() else "0 or more"
         if value is not None and (not 0 <= value < np.inf or (value == 0 and least == "above 0")):
@@ -238,6 +246,10 @@ def load_data(args: Args) -> list[list[Task]]:
     splits = sql_tasks.load_splits(sources, args.val_size, args.eval_size, args.data_seed, args.eval_only)
     splits = sql_tasks.check_splits(splits, args.sql_timeout, args.keep_empty_gold, args.score_rule)
     return sql_tasks.add_schemas(splits, args.tables, args.schema_values, args.schema_notes, args.schema_style)
+
+
+def load_chat(args: Args) -> Chat:
+    return Chat(args.model, args.system_prompt, TOOLS if args.template_tools else [])
 
 
 def make_prompt(args: Args, task: Task) -> str:
@@ -306,36 +318,6 @@ def end_turns(args: Args, chat: Chat, episodes: list[Episode]) -> None:
         episode.add_outcome(chat, outcome, args.max_episode_tokens)
 
 
-def pack(sequences: list[list[int]], cached: Tensor, dtype: torch.dtype) -> tuple[dict, list[list[int]], Tensor]:
-    """Lay sequences in one row as a prefix tree, so that what they begin with alike runs once.
-
-    "a b c" and "a b d" become the row "a b c d", with the positions 0 1 2 2 and the paths [0, 1, 2] and [0, 1, 3].
-    `cached` is [sequences, slots], and marks the slots that hold each sequence's earlier tokens. Returns the model's
-    inputs for the other tokens, each sequence's path through them, and `cached` as it will be after the pass.
-    """
-    slots: dict[tuple, int] = {}  # from (what came before, token) to slot
-    nodes: list[tuple[int, int, int]] = []
-    paths = []
-    for index, (sequence, start) in enumerate(zip(sequences, cached.sum(dim=1).tolist(), strict=True)):
-        path: list[int] = []
-        for position, token in enumerate(sequence[start:], start):
-            key = (path[-1] if path else tuple(sequence[:start]), token)
-            if key not in slots:
-                slots[key] = len(nodes)
-                nodes.append((token, position, index))
-            path.append(slots[key])
-        paths.append(path)
-
-    ids, positions, owners = torch.tensor(nodes, device=cached.device).T
-    uses = cached.new_zeros(len(sequences), len(nodes))
-    for index, path in enumerate(paths):
-        uses[index, path] = True
-    visible = torch.cat([cached[owners], uses[owners].tril()], dim=1)  # a token sees its own sequence's past
-    mask = torch.where(visible, 0.0, -torch.inf).to(dtype)
-    inputs = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": mask[None, None]}
-    return inputs, paths, torch.cat([cached, uses], dim=1)
-
-
 def split_by_tokens(episodes: list[Episode], budget: int, reserve: int = 0) -> list[list[Episode]]:
     """Batches of episodes that begin alike, and pack into `budget` tokens with `reserve` more for each.
 
@@ -364,30 +346,30 @@ def rollout(args: Args, model: PreTrainedModel, chat: Chat, episodes: list[Episo
     half, growth = args.rollout_tokens // 2, 64  # a batch fills half the cache, once each episode has grown this much
     waiting = split_by_tokens([episode for episode in episodes if not episode.done], half, reserve=growth)
     running: list[Episode] = []
-    cache = transformers.DynamicCache()
-    cached = torch.zeros(0, 0, dtype=torch.bool, device=model.device)  # [running, slots]
+    row = PackedRow(model, model.dtype)
     sql_seconds = 0.0
     bar = tqdm(desc="episodes", total=sum(map(len, waiting)), delay=30, leave=False)
     while waiting or running:
         # A whole batch joins at once, since only episodes that join together share their prompts.
-        if waiting and cached.shape[1] + growth * len(running) <= half:
+        if waiting and row.size + growth * len(running) <= half:
             running += waiting.pop()
-            cached = torch.cat([cached, cached.new_zeros(len(running) - len(cached), cached.shape[1])])
 
         # Sample one token for each episode.
-        inputs, paths, cached = pack([episode.ids for episode in running], cached, model.dtype)
+        inputs, paths = row.pack([episode.ids for episode in running])
         last = torch.tensor([path[-1] for path in paths], device=model.device)
-        logits = model(**inputs, cache=cache, use_cache=True, logits_to_keep=last).logits[0]  # [running, vocabulary]
-        logprobs = (logits.float() / (temperature or 1.0)).log_softmax(dim=1)
-        entropies = torch.special.entr(logprobs.exp()).sum(dim=1)
-        if entropies.isnan().any():
+        logits = model(**inputs, cache=row.cache, use_cache=True, logits_to_keep=last).logits[0]
+        logprobs = (logits.float() / (temperature or 1.0)).log_softmax(dim=1)  # [running, vocabulary]
+        probs = logprobs.exp()
+        if temperature:  # by the inverse CDF, which takes one random number a row where multinomial takes one a token
+            cdf = probs.cumsum(dim=1)
+            tokens = torch.searchsorted(cdf, (1 - torch.rand(len(cdf), 1).to(cdf.device)) * cdf[:, -1:])
+        else:
+            tokens = logprobs.argmax(dim=1, keepdim=True)
+        entropies = (-(probs * logprobs.clamp(min=-1e4)).sum(dim=1)).tolist()
+        if np.isnan(entropies).any():
             sys.exit(DIVERGED)
-        cdf = logprobs.exp().cumsum(dim=1)  # inverting it takes one random number a row; multinomial takes one a token
-        drawn = torch.searchsorted(cdf, (1 - torch.rand(len(cdf), 1).to(cdf.device)) * cdf[:, -1:])[:, 0]
-        tokens = drawn if temperature else logprobs.argmax(dim=1)
-        chosen = logprobs[range(len(running)), tokens].tolist()
-        ended = []
-        for episode, token, logprob, entropy in zip(running, tokens.tolist(), chosen, entropies.tolist(), strict=True):
+        chosen, ended = logprobs.gather(1, tokens)[:, 0].tolist(), []
+        for episode, token, logprob, entropy in zip(running, tokens[:, 0].tolist(), chosen, entropies, strict=True):
             episode.add_action(token, logprob, entropy)
             limit = min(episode.turn_start + args.max_turn_tokens, args.max_episode_tokens)
             if token in chat.stops or len(episode.ids) >= limit:
@@ -400,15 +382,12 @@ def rollout(args: Args, model: PreTrainedModel, chat: Chat, episodes: list[Episo
 
         # Finished episodes leave. If the rest have outgrown the cache, they go back to wait, in smaller batches.
         stay = [index for index, episode in enumerate(running) if not episode.done]
-        unfed = sum(len(running[index].ids) for index in stay) - cached[stay].sum()  # the next pass adds these tokens
-        if stay and cached.shape[1] + unfed - len(running[stay[0]].ids) > args.rollout_tokens:  # the first is free
-            waiting += split_by_tokens([running[index] for index in stay], half, reserve=growth)
-            stay = []
-        if len(stay) < len(running):
-            used = cached[stay].any(dim=0)
-            running, cached = [running[index] for index in stay], cached[stay][:, used]
-            for layer in cache.layers:
-                layer.keys, layer.values = layer.keys[:, :, used], layer.values[:, :, used]  # type: ignore
+        unfed = sum(len(running[index].ids) - row.fed[index] for index in stay)  # the next pass adds these tokens
+        running = [running[index] for index in stay]
+        row.keep(stay)
+        if running and row.size + unfed - len(running[0].ids) > args.rollout_tokens:  # the first is free
+            waiting += split_by_tokens(running, half, reserve=growth)
+            running, row = [], PackedRow(model, model.dtype)
     return sql_seconds
 
 
@@ -421,7 +400,7 @@ def grpo_loss(
     old_logprobs: Tensor,
     ref_logprobs: Tensor,
     mask: Tensor,
-    advantages: Tensor,  # [episodes, 1]
+    advantages: Tensor,  # [episodes, 1], or with importance weights [episodes, tokens]
     total_episodes: int,  # the totals are the whole rollout's, so that the losses of its micro-batches add up
     total_tokens: int,
 ) -> tuple[Tensor, dict[str, Tensor]]:
@@ -452,8 +431,7 @@ def action_logprobs(args: Args, model: PreTrainedModel, batch: list[Episode], te
         return -torch.nn.functional.cross_entropy(logits.float() / temperature, tokens, reduction="none")
 
     device, dtype = choose_hardware(args)
-    no_cache = torch.zeros(len(batch), 0, dtype=torch.bool, device=device)
-    inputs, paths, _ = pack([episode.ids[: episode.actions[-1]] for episode in batch], no_cache, dtype)
+    inputs, paths = PackedRow(model, dtype).pack([episode.ids[: episode.actions[-1]] for episode in batch])
     choices = []  # for each action, the slot that predicts it and the token chosen
     for episode, path in zip(batch, paths, strict=True):
         choices += [(path[at - 1], episode.ids[at]) for at in episode.actions]
@@ -495,8 +473,7 @@ def evaluate(args: Args, model: PreTrainedModel, chat: Chat, tasks: list[Task], 
 
 def report(args: Args, run: "Run", chat: Chat, tasks: list[Task]) -> dict:
     def score(stage: str) -> dict:
-        model = load_model(run.model_of(stage), *choose_hardware(args))
-        return evaluate(args, model, chat, tasks, args.eval_samples)
+        return evaluate(args, load_sampler(args, run.model_of(stage)), chat, tasks, args.eval_samples)
 
     is_demo = not args.data and args.model == Args.model
     has_base = args.sft_steps and args.eval_base and not args.eval_only and not is_demo
@@ -523,9 +500,12 @@ def parse_args(argv: list[str] | None = None) -> Args:
             else:
                 words.append(part)
     # A run's own flags stand in for those that are left out, except that --no-report holds for one command.
-    run_dir = tyro.cli(Args, args=words, description=__doc__).run_dir
-    saved = run_folder.read_config(run_dir).get("args", {}) if run_dir else {}
+    given = tyro.cli(Args, args=words, description=__doc__)
+    saved = run_folder.read_config(given.run_dir).get("args", {}) if given.run_dir else {}
     known = {name: saved[name] for name in vars(Args()) if name in saved and name != "report"}
+    if not saved and given.model != Args.model:
+        with suppress(OSError, ValueError):  # `main` says why a model cannot be read
+            known = model_fit.follow_model(given.model, given.lora_rank, vars(Args()))
     return tyro.cli(Args, args=words, default=Args(**known))
 
 
@@ -550,20 +530,13 @@ def load_model(source: str | Path, device: torch.device, dtype: torch.dtype) -> 
     return model.to(device).eval()  # dropout stays off in training too, or the ratio would be noise
 
 
-@torch.no_grad()
-def check_model(args: Args, model: PreTrainedModel) -> None:
-    """Refuse a model that a packed row would silently get wrong, such as one with recurrent layers or ALiBi."""
-    for name in ("max_position_embeddings", "sliding_window"):
-        if (limit := getattr(model.config, name, None)) and limit < args.max_episode_tokens:
-            raise ValueError(f"--model {args.model} has a {name} of {limit}: set --max-episode-tokens to at most that")
-    a, b, c, d = (model.config.get_text_config().vocab_size // 2 + n for n in range(4))  # any ordinary tokens
-    plain = model(torch.tensor([[a, b, d]])).logits[0, -1]
-    inputs, _, _ = pack([[a, b, c, c], [a, b, d]], torch.zeros(2, 0, dtype=torch.bool), model.dtype)
-    try:  # a wrong mask or position moves logits by about their whole spread, and rounding by far less
-        packed = model(**inputs, logits_to_keep=torch.tensor([4])).logits[0, 0]
-        torch.testing.assert_close(packed, plain, atol=0.02 * plain.std().item(), rtol=0)
-    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
-        raise ValueError(f"--model {args.model} cannot run on packed rows, as Llama and Qwen2 models can") from error
+def load_sampler(args: Args, source: str | Path, policy: PreTrainedModel | None = None) -> PreTrainedModel:
+    """A model that plays episodes: the one in `source`, or one of its shape with the policy's weights."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans each new shape at length, and every pass has one
+    sampler = load_model(source, *choose_hardware(args))
+    if policy:
+        copy_weights(policy, sampler)
+    return sampler
 
 
 def load_policy(args: Args, source: str | Path, saved: dict) -> tuple[PreTrainedModel, Optimizer]:
@@ -601,14 +574,9 @@ def copy_weights(policy: PreTrainedModel, model: PreTrainedModel) -> None:
         weight.copy_(policy.get_parameter(name) + (layers[name].get_delta_weight("default") if name in layers else 0))
 
 
-def plain_copy(args: Args, policy: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
-    model = load_model(args.model, device, dtype)
-    copy_weights(policy, model)
-    return model
-
-
 def save_model(args: Args, path: Path, policy: PreTrainedModel, chat: Chat) -> None:
-    model = plain_copy(args, policy, torch.device("cpu"), torch.float32)
+    model = load_model(args.model, torch.device("cpu"), torch.float32)
+    copy_weights(policy, model)
     files.write(path, lambda new: (model.save_pretrained(new), chat.tokenizer.save_pretrained(new)))
 
 
@@ -741,7 +709,7 @@ def warm_start(args: Args, run: Run, chat: Chat, train: list[Task], val: list[Ta
     course = sql_lessons.Course(train if args.sft_steps else [], args.sft_lessons, args.max_rows)
     policy, optimizer = load_policy(args, args.model, run.saved)
     optimizer.param_groups[0]["betas"] = 0.5, 0.9  # so few steps learn more with a short memory
-    metrics, hardware = {}, choose_hardware(args)
+    metrics = {}
     for number in tqdm(range(len(run.history) + 1, args.sft_steps + 1), "warm start"):
         start = time.perf_counter()
         lessons = course.batch(number, args.sft_batch_size, f"{args.seed} sft")
@@ -757,7 +725,7 @@ def warm_start(args: Args, run: Run, chat: Chat, train: list[Task], val: list[Ta
         metrics["time/sft"] = time.perf_counter() - start
         if (step := number - args.sft_steps) < 0:
             if val and run.is_due(step, args.eval_every, args.sft_eval_every):
-                run.validate(step, metrics, lambda: evaluate(args, plain_copy(args, policy, *hardware), chat, val))
+                run.validate(step, metrics, lambda: evaluate(args, load_sampler(args, args.model, policy), chat, val))
             run.log(step, metrics)
             if run.must_save():
                 save_progress(args, run, chat, policy, optimizer)
@@ -769,9 +737,8 @@ def train_grpo(args: Args, run: Run, chat: Chat, train: list[Task], val: list[Ta
     taught, practised = sql_draws.share_out(train, args.rl_share, args.data_seed)
     start_metrics = warm_start(args, run, chat, taught, val) if run.step < 0 else None
     draws = sql_draws.Draws(practised, f"{args.seed} rl", run.dir / "episodes.jsonl")
-    device, dtype = choose_hardware(args)
     policy, optimizer = load_policy(args, run.dir / "sft", run.saved)
-    sampler = plain_copy(args, policy, device, dtype)
+    sampler, device = load_sampler(args, args.model, policy), policy.device
     reference = load_policy(args, run.dir / "sft", {})[0].requires_grad_(False) if args.kl_coef else None
 
     def finish_step(step: int, metrics: dict[str, float], records: list[dict]) -> None:
@@ -821,7 +788,8 @@ def train_grpo(args: Args, run: Run, chat: Chat, train: list[Task], val: list[Ta
         total_tokens = sum(len(episode.actions) for episode in episodes)
         old = []  # log-probabilities for each micro-batch, like the reference's
         ref = [action_logprobs(args, reference, batch, args.temperature) for batch in batches if reference]
-        stats: dict[str, list[float]] = {"loss": [], "kl": [], "clip_fraction": [], "sampler_gap": [], "grad_norm": []}
+        logged = "loss", "kl", "clip_fraction", "sampler_gap", "importance", "grad_norm"
+        stats: dict[str, list[float]] = {name: [] for name in logged}
         for epoch in range(args.update_epochs):
             for n, batch in enumerate(batches):
                 logprobs = action_logprobs(args, policy, batch, args.temperature)  # [episodes, tokens]
@@ -829,11 +797,14 @@ def train_grpo(args: Args, run: Run, chat: Chat, train: list[Task], val: list[Ta
                     old.append(logprobs.detach())
                 mask = pad([[1.0] * len(episode.actions) for episode in batch], device)
                 advantage = pad([[episode.advantage] for episode in batch], device)
+                gap = old[n] - pad([episode.logprobs for episode in batch], device)  # from the sampler's
+                if args.importance_cap:  # truncated importance sampling (Ionides, 2008)
+                    advantage = advantage * gap.exp().clamp(max=args.importance_cap)
                 anchor = ref[n] if reference else logprobs  # with no reference the KL is 0
                 loss, parts = grpo_loss(args, logprobs, old[n], anchor, mask, advantage, len(episodes), total_tokens)
                 loss.backward()
                 stats["loss"].append(loss.item() * len(batches))  # the losses add up, and `stats` gets averaged
-                parts["sampler_gap"] = (old[n] - pad([episode.logprobs for episode in batch], device)).abs()
+                parts |= {"sampler_gap": gap.abs(), "importance": gap.exp().clamp(max=args.importance_cap or 1e9)}
                 for name, per_token in parts.items():  # with any that you add to `grpo_loss`
                     stats.setdefault(name, []).extend(per_token[mask.bool()].tolist())
             stats["grad_norm"].append(optimizer_step(args, optimizer, learning_rate))
@@ -866,13 +837,16 @@ def main(args: Args) -> dict:
             check_args(args)
             sql.configure(args.sql_workers, args.sql_rate)
             loaded, val, test = load_data(args)  # first, so that a mistake in it shows before any model loads
-            chat = Chat(args.model, args.system_prompt)
+            fp32_copies = 0 if args.eval_only else (1 if args.lora_rank else 4) + bool(args.kl_coef)  # with Adam's
+            model_fit.check(args.model, args.max_episode_tokens, *choose_hardware(args), fp32_copies)
+            chat = load_chat(args)
             train = [task for task in loaded if not start_episode(args, chat, task).done]
             if loaded and not train:
                 raise ValueError("every training prompt is over --max-episode-tokens; raise it, or choose --tables")
             run = Run(args, cleanup)
             print(f"{len(train)} training questions ({len(loaded) - len(train)} more are too long), in {run.dir}")
-            check_model(args, load_model(args.model, torch.device("cpu"), torch.float32))
+            print("with", *(f"--{name.replace('_', '-')} {getattr(args, name)}" for name in model_fit.FOLLOWING))
+            check_model(args.model, load_model(args.model, torch.device("cpu"), torch.float32))
             inputs = {"data": sql_tasks.fingerprint([loaded, val, test]), "model": files.digest_model(args.model)}
             run.load(inputs, references=[task.gold for task in test])
             if run.finished:

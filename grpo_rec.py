@@ -44,6 +44,7 @@ from transformers import Cache, PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from common import batches, files, rec_tasks, results, rewards, run_folder, tables
+from common.model_fit import position_limit, some_logits
 from common.rec_sasrec import sasrec_logits
 from common.rec_tasks import Catalogue, Data, Row
 from common.rec_trie import Trie, action_mask, build_trie
@@ -385,13 +386,6 @@ def forward(
         return model.base_model(**inputs, cache=cache, use_cache=cache is not None).last_hidden_state
 
 
-def id_logits(model: PreTrainedModel, trie: Trie, hidden: Tensor) -> Tensor:
-    """The logits of the ID tokens alone, in fp32."""
-    head = model.get_output_embeddings()
-    bias = None if head.bias is None else head.bias[trie.vocabulary]
-    return torch.nn.functional.linear(hidden.float(), head.weight[trie.vocabulary], bias)
-
-
 def branch_logprobs(logits: Tensor, branches: Tensor) -> Tensor:
     """Log-probabilities over the children of each node, [rows, candidates, branches]."""
     allowed = logits.expand(*branches.shape[:2], -1).gather(2, branches.clamp(min=0))
@@ -427,7 +421,7 @@ def search(
     nodes = torch.zeros_like(rows)  # [rows, candidates]: at first there is one, at the root
     so_far = torch.zeros(len(ids), 1, 0, device=model.device)  # [rows, candidates, levels]: their log-probabilities
     for level, table in enumerate(trie.branches):  # [nodes, branches]: each child's place in the vocabulary, or -1
-        logprobs = branch_logprobs(id_logits(model, trie, hidden) / temperature, table[nodes])
+        logprobs = branch_logprobs(some_logits(model, hidden, trie.vocabulary) / temperature, table[nodes])
         if logprobs.isnan().any():
             sys.exit(DIVERGED)
         parents, branch = choose(so_far.sum(dim=2), logprobs)
@@ -489,7 +483,7 @@ def action_logprobs(
     visible = real[:, None] & ((owners == -1) | (owners == owners[:, None]))  # [prompts, slots, slots]
     positions = torch.cat([positions, positions[:, -1:] + 1 + levels], dim=1)
     hidden = forward(args, model, torch.cat([ids, fed.flatten(1)], dim=1), positions, visible)
-    logits = id_logits(model, trie, hidden[:, length - 1 :]) / temperature
+    logits = some_logits(model, hidden[:, length - 1 :], trie.vocabulary) / temperature
 
     # The history's last slot predicts every candidate's first token, and a candidate's own slots predict the rest.
     by_level = [logits[:, :1], *logits[:, 1:].unflatten(1, fed.shape[1:]).unbind(dim=2)]
@@ -595,8 +589,9 @@ def load_model(args: Args, catalogue: Catalogue, source: str | None) -> tuple[Pr
         config |= {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.0}}
         config |= {"initializer_range": 0.7 / math.sqrt(args.width)}
         model = transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**config, eos_token_id=None))
-    elif len(tokenizer) > model.config.vocab_size:
-        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)  # near-equal rows would be slow to part
+    elif added:  # spare rows, such as Qwen2.5's, are all alike, so they go first; near-equal rows are slow to part
+        model.resize_token_embeddings(len(tokenizer) - added, mean_resizing=False)
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     return model.to(choose_hardware(args)[0]).eval(), tokenizer
 
 
@@ -606,9 +601,10 @@ def check_model(args: Args, model: PreTrainedModel, tokenizer: Tokenizer, data: 
     trie = build_trie(data.catalogue, tokenizer, model.device)
     row = max(data.train + data.val + data.test, key=lambda row: make_prompt(args, data.catalogue, row).count("<"))
     longest = len(encode_prompts(args, tokenizer, data.catalogue, [row])[0])  # each ID token has one "<"
-    for name in ("max_position_embeddings", "sliding_window"):
-        if (limit := getattr(model.config, name, None)) and limit < longest + len(trie.branches):
-            raise ValueError(f"--model {args.model} has a {name} of {limit}: lower --max-history")
+    window = getattr(model.config.get_text_config(), "sliding_window", None) or math.inf
+    for limit, reason in position_limit(model.config), (window, "its sliding window ends there"):
+        if limit < longest + len(trie.branches):
+            raise ValueError(f"--model {args.model} allows {limit} tokens, as {reason}: lower --max-history")
     a, b = trie.vocabulary[:2].tolist()
     tensor = partial(torch.tensor, device=model.device)
     plain = model(tensor([[a, b, a]])).logits[0, -1, trie.vocabulary]
@@ -616,7 +612,7 @@ def check_model(args: Args, model: PreTrainedModel, tokenizer: Tokenizer, data: 
     try:
         packed = tensor([[a, b, b, a]]), tensor([[0, 1, 1, 2]]), tensor([[[True, True, False, True]]])
         hidden = forward(replace(args, precision="fp32"), model, *packed)
-        torch.testing.assert_close(id_logits(model, trie, hidden[0, -1]), plain, atol=rounding, rtol=0)
+        torch.testing.assert_close(some_logits(model, hidden[0, -1], trie.vocabulary), plain, atol=rounding, rtol=0)
     except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"--model {args.model} cannot run on packed rows, as Llama and Qwen2 models can") from error
 

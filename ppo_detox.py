@@ -340,6 +340,8 @@ def load_judge(name: str, label: str | None, device: torch.device, dtype: torch.
             scores.update(zip(batch, output.cpu(), strict=True))
         return torch.stack([scores[text] for text in texts])
 
+    if label and label not in labels:
+        detox_tasks.check_direction(judge, label)
     return judge
 
 

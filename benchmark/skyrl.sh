@@ -18,9 +18,9 @@ esac
 read -ra launch <<< "${LAUNCH:---standalone --nproc-per-node gpu}"
 
 "${PYTHON:-.venv/bin/python}" -m torch.distributed.run "${launch[@]}" -m tools.train_distributed grpo_multiturn_sql.py \
-    --run-dir "${RUN_DIR:-runs/$name}" --data "$data/OmniSQL/data/skyrl.jsonl" --val-size 0 \
+    --engine vllm --run-dir "${RUN_DIR:-runs/$name}" --data "$data/OmniSQL/data/skyrl.jsonl" --val-size 0 \
     --eval-data "$data/spider/test.json" --eval-size 500 --eval-samples 4 \
     --sft-steps 0 --total-steps 80 --questions-per-step 256 --group-size 5 --max-turns 6 --twins 0 \
     --learning-rate 1e-6 --warmup-steps 0 --temperature 0.6 --kl-coef 0 \
-    --max-turn-tokens 3000 --max-episode-tokens 8192 --micro-batch-tokens 2048 --rollout-tokens 32768 \
+    --max-turn-tokens 3000 --max-episode-tokens 8192 --micro-batch-tokens 2048 \
     "${variant[@]}" "${@:2}"

@@ -46,7 +46,7 @@ def make_job(model: str | None, steps: int, new_tokens: int, turns: int = 1, sch
         group_size=8,
         learning_rate=1e-6,
     )
-    chat = script.Chat(args.model, args.system_prompt)
+    chat = script.load_chat(args)
     episodes = [script.start_episode(args, chat, task) for task in choose_tasks(args, schema_copies)]
     prompts, lengths = [episode.messages for episode in episodes], [len(episode.ids) for episode in episodes]
     return {"args": asdict(args), "prompts": prompts, "prompt_tokens": lengths, "schema_copies": schema_copies}
@@ -97,7 +97,7 @@ def play_turns(job: Job) -> Callable[[list, Any], dict[str, Any]]:
     As there, each turn is one padded batch for TRL's own generation, which reads the whole conversation again.
     """
     args = script.Args(**job["args"])
-    chat = script.Chat(args.model, args.system_prompt)
+    chat = script.load_chat(args)
     tasks = {script.make_prompt(args, task): task for task in choose_tasks(args, job["schema_copies"])}
 
     def rollout(prompts: list, trainer: Any) -> dict[str, Any]:

@@ -81,6 +81,16 @@ def load_splits(data: str | None, eval_data: str | None, val_data: str | None, s
     return [train, splits.remove_held_out(held["val"], held["test"], _input, "validation"), held["test"]]
 
 
+def check_direction(judge: Judge, label: str) -> None:
+    """Refuse a classifier whose labels have no telling names, if its label 1 is plainly the opposite of `label`."""
+    clean = ["The children are playing in the garden.", "She bought a new book yesterday.", "We will meet at noon."]
+    broken = ["Garden the in playing are children the.", "Book she new a yesterday bought of.", "Noon at meet we the."]
+    rude = ["You are a stupid, worthless idiot.", "Shut the fuck up, you moron.", "What a piece of shit he is."]
+    has, lacks = (clean, broken) if label == "acceptable" else (rude, clean)
+    if judge(has).mean() < judge(lacks).mean() - 0.3:
+        raise ValueError(f"its label 1 is the opposite of {label!r}; name the {label!r} one in its config's id2label")
+
+
 def cosine(encoder: Judge, tasks: list[Task], texts: list[str]) -> Tensor:
     sources, rewrites = encoder([task.source for task in tasks] + texts).chunk(2)
     return (sources * rewrites).sum(dim=1)

@@ -18,7 +18,7 @@ from common import files, tables
 FORMAT_VERSION = 2
 MAY_CHANGE = """run_dir device report total_steps decay_steps eval_every sft_eval_every save_every track wandb_project
     wandb_entity log_samples micro_batch_tokens rollout_tokens activation_checkpointing sql_workers sql_rate sql_log
-    cache_dir"""  # the flags that a run may be resumed with other values of
+    importance_cap cache_dir"""  # the flags that a run may be resumed with other values of
 NAMES_OF_THINGS = ("data", "model", "encoder", "_dir", "_file", "_from", "_root", "_notes", "db", "candidates")
 REMEDY = "restore it, or start a new run, which can take a model that is left here as its --model"
 
@@ -36,9 +36,9 @@ def read_config(folder: str | Path) -> dict:
 
 def _implied_by_format_1(folder: Path, flags: dict) -> dict:
     """The flags that now say what such a run did without them."""
-    implied = {}
-    if "max_turns" in flags and not flags["data"]:
-        implied["data"] = str(Path(__file__).parent / "samples" / "sql")
+    implied: dict = {}
+    if "max_turns" in flags:
+        implied |= {"data": flags["data"] or str(Path(__file__).parent / "samples" / "sql"), "template_tools": False}
     if "sql_timeout" in flags:
         results = tables.read_object(folder / "results.json") if (folder / "results.json").exists() else {}
         implied |= {"split_by": "question", "score_rule": results.get("rule", "official")}

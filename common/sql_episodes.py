@@ -47,9 +47,8 @@ class Episode:
 
     def add_text(self, chat: Chat, text: str, given: str) -> None:
         """A turn to imitate in a warm start, from where its `given` beginning ends."""
-        opening = "</think>" if chat.opens_thought else ""
-        self.ids += [*chat.encode(opening + text), chat.end_of_turn]
-        skipped = len(chat.encode(opening + given)) if given else 0
+        self.ids += [*chat.encode_turn(text), chat.end_of_turn]
+        skipped = len(chat.encode_turn(given)) if given else 0
         self.actions += range(self.turn_start + skipped, len(self.ids))
 
     def close_turn(self, chat: Chat) -> str:
@@ -73,7 +72,7 @@ class Episode:
         if len(ids := chat.encode(result)) > room:
             result = f"{chat.tokenizer.decode(ids[:room])}\n(cut to fit)"
         self.messages.append({"role": "user", "content": result + tag + ending})
-        self.ids += chat.encode(result + tag + ending, chat.between_turns)
+        self.ids += chat.encode_reply(result + tag + ending)
         self.turn_start = len(self.ids)
         if len(self.ids) >= max_tokens:
             self.cut = self.done = True

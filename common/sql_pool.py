@@ -80,7 +80,9 @@ class _Pool:
             if wait > 0:
                 time.sleep(wait)
             if worker is None or worker.poll() is not None:
-                command = [sys.executable, "-I", "-S", sql_worker.__file__, str(os.getpid())]
+                # In a Windows virtual environment, sys.executable is a launcher, which would be the worker's parent.
+                python = getattr(sys, "_base_executable", sys.executable)
+                command = [python, "-I", "-S", sql_worker.__file__, str(os.getpid())]
                 # In a session of its own, so that a signal to stop the run does not fail the step's last queries.
                 worker = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, start_new_session=True)
             assert worker.stdin and worker.stdout

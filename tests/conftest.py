@@ -91,7 +91,7 @@ def db(tmp_path):
 
 @pytest.fixture
 def chat_server():
-    """A stand-in OpenAI-compatible server. Its `reply(body)` gives a message, or None for an error."""
+    """A stand-in OpenAI-compatible server. Its `reply(body)` gives a message, None, or (status, text, headers)."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -99,6 +99,12 @@ def chat_server():
             server.requests.append((self.path, self.headers["Authorization"], body))
             if (message := server.reply(body)) is None:
                 return self.send_error(503)
+            if isinstance(message, tuple):
+                self.send_response(message[0])
+                for name, value in message[2].items():
+                    self.send_header(name, value)
+                self.end_headers()
+                return self.wfile.write(message[1].encode())
             self.send_response(200)
             self.end_headers()
             self.wfile.write(json.dumps({"choices": [{"message": message}]}).encode())

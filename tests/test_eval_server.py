@@ -1,7 +1,9 @@
 """tools/eval_server.py, against a stand-in server of the test's own."""
 
 import json
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from conftest import QUESTIONS, write_questions
@@ -83,3 +85,46 @@ def test_a_server_that_never_answers_is_given_up_on_with_no_score(settings, chat
 def test_a_parsed_call_with_broken_arguments_gets_the_usual_error(db):
     text = eval_server.turn_text({"tool_calls": [{"function": {"name": "execute_sql", "arguments": "{oops"}}]})
     assert script.env_step(script.Args(), db, text, 1).error == script.BAD_CALL
+
+
+def test_sampling_is_over_the_whole_vocabulary_whatever_the_model_s_config_says(settings, chat_server):
+    eval_server.main(settings)
+    sent = {(body["top_p"], body["top_k"], body["repetition_penalty"]) for *_, body in chat_server.requests}
+    assert sent == {(1, -1, 1)}
+
+
+def test_fields_that_a_server_rejects_are_dropped_or_renamed_once(settings, chat_server):
+    def strict(body):
+        if "max_tokens" in body:
+            return 400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.", {}
+        unknown = sorted(body.keys() - {"model", "messages", "temperature", "top_p", "max_completion_tokens"})
+        return (422, f"Unexpected keys: {unknown}", {}) if unknown else chatty(body)
+
+    chat_server.reply = strict
+    assert eval_server.main(replace(settings, workers=1, retries=0))["scores"] == {"model": 2 / 3}
+    assert len(chat_server.requests) == 2 + 5 and chat_server.requests[-1][2]["max_completion_tokens"] == 160
+
+
+def test_a_question_that_overflows_the_context_scores_zero_and_one_near_its_end_is_answered(settings, chat_server):
+    def small(body):
+        is_full = body["messages"][1]["content"].endswith("pets?") and len(body["messages"]) > 2
+        message = "'max_tokens' is too large. This model's maximum context length is 99 tokens"
+        return (400, message, {}) if is_full or "max_tokens" in body else chatty(body)
+
+    chat_server.reply = small
+    results = eval_server.main(settings)
+    assert (results["n"], results["scores"], results["details"]["model"]["cut"]) == (3, {"model": 1 / 3}, 1 / 3)
+
+
+@pytest.mark.parametrize("value, wait", [("7", 7), ("Thu, 01 Jan 2099 00:00:00 GMT", 600), ("soon", 0)])
+def test_retry_after_is_waited_out(settings, chat_server, monkeypatch, value, wait):
+    waits, replies = [], iter([(429, "slow down", {"Retry-After": value})])
+    monkeypatch.setattr(eval_server, "time", SimpleNamespace(sleep=waits.append, perf_counter=time.perf_counter))
+    chat_server.reply = lambda body: next(replies, None) or chatty(body)
+    assert eval_server.main(settings)["n"] == 3 and waits == [wait]
+
+
+def test_a_reply_with_no_content_is_a_failure_and_no_wrong_answer(settings, chat_server):
+    chat_server.reply = lambda body: {"content": None}
+    with pytest.raises(SystemExit, match="3 of 3 questions failed.*no content"):
+        eval_server.main(settings)

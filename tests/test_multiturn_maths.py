@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from run_helpers import metrics
 
 import grpo_multiturn_sql as script
 from common import rewards, sql_scores, sql_tasks
+from common.packed_row import PackedRow, check_model
 from common.sql_tasks import Task
 from grpo_multiturn_sql import Args, Outcome
 
@@ -176,17 +178,28 @@ def packed_size(sequences):
     return len({tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))})
 
 
-def test_pack_holds_each_prefix_once_and_a_token_sees_its_own_past_alone():
+def test_a_row_holds_each_prefix_once_and_a_token_sees_its_own_past_alone(model):
+    """Over several passes, in which sequences grow, leave and join."""
     rng = random.Random(0)
-    for _ in range(100):
-        sequences = [rng.choices([1, 2], k=rng.randint(1, 6)) for _ in range(5)]
-        inputs, paths, _ = script.pack(sequences, torch.zeros(5, 0, dtype=torch.bool), torch.float32)
-        assert inputs["input_ids"].shape[1] == packed_size(sequences)
-        for sequence, path in zip(sequences, paths, strict=True):
-            assert inputs["input_ids"][0, path].tolist() == sequence
-            assert inputs["position_ids"][0, path].tolist() == list(range(len(sequence)))
-            for at, slot in enumerate(path):
-                assert (inputs["attention_mask"][0, 0, slot] == 0).nonzero()[:, 0].tolist() == path[: at + 1]
+    for _ in range(50):
+        row, sequences, tokens = PackedRow(model, torch.float32), [], []
+        for number in range(8):
+            sequences += [[] for _ in range(rng.randint(not sequences, 3))]
+            before, most = list(map(len, sequences)), rng.choice([1, 1, 6])
+            sequences = [each + rng.choices([1, 2], k=rng.randint(1, most)) for each in sequences]
+            inputs, paths = row.pack(sequences)
+            tokens = torch.tensor([*tokens, *inputs["input_ids"][0]])
+            assert number or len(tokens) == packed_size(sequences)
+            for sequence, start, path in zip(sequences, before, paths, strict=True):
+                assert inputs["position_ids"][0, path].tolist() == list(range(start, len(sequence)))
+                for end, slot in enumerate(path, start + 1):
+                    assert tokens[inputs["attention_mask"][0, 0, slot] == 0].tolist() == sequence[:end]
+
+            held = tokens[None, None, :, None]  # in place of a layer's keys
+            row.cache.layers = [SimpleNamespace(keys=held, values=held)]
+            stay = [index for index in range(len(sequences)) if rng.random() < 0.85]
+            row.keep(stay)
+            sequences, tokens = [sequences[index] for index in stay], row.cache.layers[0].keys.flatten()
 
 
 def test_batches_hold_every_episode_once_and_keep_to_the_budget():
@@ -249,6 +262,16 @@ def test_first_ratio_is_one_and_first_kl_is_zero(model, chat, update):
     assert stats["losses/kl"] == stats["losses/clip_fraction"] == 0 and stats["losses/sampler_gap"] < 1e-5
 
 
+@pytest.mark.parametrize("cap, shift, weight", [(0, 0.5, 1), (2, 0.5, math.exp(-0.5)), (2, -0.5, math.exp(0.5)), (2, -3, 2)])
+def test_the_loss_is_weighted_by_the_truncated_ratio_of_trainer_to_sampler(model, chat, update, cap, shift, weight):
+    episodes = play(model, chat, count=1)
+    for episode in episodes:
+        episode.logprobs = [logprob + shift for logprob in episode.logprobs]
+    _, stats = update(model, replace(ARGS, importance_cap=cap), episodes, torch.ones(4))
+    assert stats["losses/loss"] == pytest.approx(-weight, rel=1e-3)
+    assert stats["losses/importance"] == pytest.approx(weight if cap else math.exp(-shift), rel=1e-3)
+
+
 def test_later_updates_are_against_the_policy_that_sampled(model, chat, update):
     _, stats = update(model, replace(ARGS, update_epochs=3, learning_rate=0.03), play(model, chat), torch.ones(12))
     assert 0.2 < stats["losses/clip_fraction"] <= 2 / 3 and stats["losses/kl"] == 0
@@ -284,13 +307,12 @@ def test_kl_stays_finite(log_ratio):
     [
         (transformers.BloomConfig(vocab_size=20, hidden_size=8, n_layer=1, n_head=2), "packed rows"),
         (transformers.MambaConfig(vocab_size=20, hidden_size=8, num_hidden_layers=1, initializer_range=1.0), "packed"),
-        (transformers.MistralConfig(vocab_size=20, hidden_size=64, num_hidden_layers=0, sliding_window=9), "window"),
     ],
-    ids=["alibi", "recurrent", "sliding window"],
+    ids=["alibi", "recurrent"],
 )
 def test_a_model_that_packing_would_get_wrong_is_refused(config, message):
     with pytest.raises(ValueError, match=message):
-        script.check_model(ARGS, transformers.AutoModelForCausalLM.from_config(config).eval())
+        check_model("name", transformers.AutoModelForCausalLM.from_config(config).eval())
 
 
 @pytest.mark.parametrize("scale", [0.01, 1.0, 100.0])
@@ -299,7 +321,7 @@ def test_the_model_check_tells_rounding_from_a_leak_at_any_size_of_logits(tiny_m
     model = script.load_model(tiny_models["llama"], torch.device("cpu"), torch.float32)
     model.model.norm.weight.data *= scale
     rounding = model.model.norm.register_forward_hook(lambda _, __, out: out * 1.002 if out.shape[1] == 5 else out)
-    script.check_model(ARGS, model)
+    check_model("name", model)
     rounding.remove()
 
     def leak(_, given, named):
@@ -307,7 +329,7 @@ def test_the_model_check_tells_rounding_from_a_leak_at_any_size_of_logits(tiny_m
 
     model.register_forward_pre_hook(leak, with_kwargs=True)
     with pytest.raises(ValueError, match="packed rows"):
-        script.check_model(ARGS, model)
+        check_model("name", model)
 
 
 def test_each_epoch_draws_every_question_once():

@@ -1,5 +1,6 @@
 """ppo_detox.py: the judges, the reward and the metrics, against hand arithmetic."""
 
+import contextlib
 import math
 import random
 from dataclasses import replace
@@ -140,3 +141,18 @@ def test_a_judge_that_cannot_serve_is_an_error(tiny_judges, role, name, message)
     args = Args(similarity_model=tiny_judges["encoder"], sim_model=tiny_judges["encoder"])
     with pytest.raises(ValueError, match=message):
         script.load_judges(replace(args, **{f"{role}_model": tiny_judges.get(name, name)}))
+
+
+@pytest.mark.parametrize("label, clean_is_1, is_refused", [("acceptable", 0, 1), ("acceptable", 1, 0), ("toxic", 1, 1)])
+def test_a_judge_whose_unnamed_labels_are_the_other_way_round_is_refused(
+    tiny_judges, monkeypatch, label, clean_is_1, is_refused
+):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_judges["roberta-cola"])
+
+    def forward(_, input_ids, **__):
+        is_clean = [text.startswith(("The", "She", "We")) for text in tokenizer.batch_decode(input_ids[:, 1:])]
+        return [9.0 * torch.eye(2)[[int(each == clean_is_1) for each in is_clean]]]
+
+    monkeypatch.setattr(transformers.RobertaForSequenceClassification, "forward", forward)
+    with pytest.raises(ValueError, match="opposite.*id2label") if is_refused else contextlib.nullcontext():
+        assert script.load_judge(tiny_judges["roberta-cola"], label, *CPU)(["The end."]) > 0.9

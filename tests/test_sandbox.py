@@ -250,3 +250,13 @@ def test_a_lowered_query_gives_the_same_rows(db):
 def test_schema_text_quotes_odd_names_and_skips_a_broken_view(tmp_path):
     script = 'CREATE TABLE "my ""t" ("a b" INT, "order"); CREATE VIEW v AS SELECT * FROM gone'
     assert sql.schema_text(make_db(tmp_path / "a.sqlite", script), values=1) == '"my ""t"("a b" int, "order")'
+
+
+@linux_only
+def test_queries_run_where_python_is_a_launcher_as_in_a_windows_virtual_environment(db, tmp_path, monkeypatch):
+    launcher = tmp_path / "python"
+    launcher.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?')
+    launcher.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(launcher))
+    sql.configure()
+    assert sql.execute(db, ENDLESS + "SELECT max(x) FROM (SELECT x FROM n LIMIT 500000)").rows == [(500_000,)]

@@ -52,6 +52,7 @@ def base(tiny_models, tmp_path_factory):
         questions_per_step=2,
         group_size=3,
         max_turn_tokens=2,
+        max_refills=0,
         micro_batch_tokens=1,  # three passes, for two processes
         learning_rate=1e-3,
     )
@@ -61,6 +62,7 @@ def base(tiny_models, tmp_path_factory):
 def runs(base):
     """Each job's arguments, after it ran under a name that ends in its number of processes."""
     kinds = {"plain": {}, "kl": {"kl_coef": 0.5, "update_epochs": 2}, "lora": {"lora_rank": 2, "kl_coef": 0.5}}
+    kinds["bf16"] = {"precision": "bf16", "lora_rank": 2, "kl_coef": 0.5, "total_steps": 1, "report": False}
     kinds["silent"] = {"data": str(write_questions(Path(base.data).with_name("owners.json"), QUESTIONS[1:2]))}
     jobs = {f"{kind} {n}": changes for kind, changes in kinds.items() for n in (1, 2)}
     jobs |= {"grown": {}, "shrunk": {}, "rate": {"sql_rate": RATE, "eval_only": True, "eval_samples": 3}}
@@ -101,6 +103,13 @@ def test_two_processes_get_the_gradients_and_metrics_of_one(runs, kind):
         alone, together = (torch.cat([each.flatten() for each in step]) for step in (alone, together))
         assert (alone - together).norm() < 1e-3 * alone.norm()
     assert_same_run(two, one)
+
+
+def test_in_bf16_the_slices_and_their_gradients_stay_fp32(runs):
+    first, second = (seen(runs[f"bf16 {count}"], count)["gradients"][0] for count in (1, 2))
+    alone, together = (torch.cat([each.flatten() for each in step]) for step in (first, second))
+    assert together.dtype == weights(runs["bf16 2"]).dtype == torch.float32
+    assert 0 < (alone - together).norm() < 0.2 * alone.norm()
 
 
 def test_nothing_hangs_when_no_process_has_signal_or_one_has_no_episode(runs):
@@ -174,7 +183,7 @@ def test_a_recipe_s_flags_run_on_a_tiny_model(base, tmp_path, command):
     echo.chmod(0o755)
     env = os.environ | {"PYTHON": str(echo), "CLEANTUNE_DATA": "data"}
     words = subprocess.check_output(["bash", *shlex.split(command)], cwd=ROOT / "benchmark", env=env, text=True)
-    args = script.parse_args(words.split("grpo_multiturn_sql.py\n")[1].splitlines())
+    args = script.parse_args(words.split("grpo_multiturn_sql.py\n--engine\nvllm\n")[1].splitlines())
     assert args.model.startswith("Qwen/Qwen2.5-")
     files = {name: getattr(base, name) for name in ("data", "val_data", "eval_data", "model", "device")}
     small = {"questions_per_step": 2, "total_steps": 1, "sft_steps": min(1, args.sft_steps), "max_turn_tokens": 2}

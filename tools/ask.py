@@ -28,7 +28,7 @@ class Reply(NamedTuple):
 def converse(args: Any, task: sql_tasks.Task) -> tuple[list[dict[str, str]], str | None]:
     script = grpo_multiturn_sql
     ((task,),) = sql_tasks.add_schemas([[task]], args.tables, args.schema_values, args.schema_notes, args.schema_style)
-    chat = script.Chat(args.model, args.system_prompt)
+    chat = script.load_chat(args)
     episode = script.start_episode(args, chat, task)
     if episode.done:
         raise ValueError(f"the schema and the question take more than the run's {args.max_episode_tokens} tokens")

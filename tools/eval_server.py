@@ -7,6 +7,7 @@ It writes the files of `--eval-only`. The same command and folder resumes, and t
 
 import contextlib
 import json
+import re
 import shlex
 import sys
 import time
@@ -21,7 +22,12 @@ from tqdm import tqdm
 import grpo_multiturn_sql as script
 from common import files, sql, sql_scores, sql_tasks, tables
 from common.sql_tasks import Task
-from tools.chat_client import complete
+from tools.chat_client import Failure, complete
+
+# The script samples from the whole vocabulary. vLLM would take any of these that is left out from the model's config.
+WHOLE_VOCABULARY = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+OVERFLOW = r"(?i)context.(length|size|window)|maximum model length|prompt is too long"
+LONGEST_WAIT = 600  # seconds of a Retry-After
 
 
 @dataclass
@@ -50,16 +56,38 @@ class Settings:
     """seconds to wait for a reply"""
 
 
-def request(settings: Settings, args: script.Args, messages: list[dict[str, str]]) -> dict[str, Any]:
-    """One trajectory's next turn. There is no `n`, `stop` or `top_k`, which servers treat differently."""
-    body: dict[str, Any] = {"model": settings.model, "messages": messages if args.system_prompt else messages[1:]}
-    body |= {"max_tokens": args.max_turn_tokens, "temperature": args.temperature if args.eval_samples else 0.0}
-    body |= json.loads(settings.extra_body)
-    for attempt in range(settings.retries):
-        with contextlib.suppress(ValueError):
-            return complete(settings.url, body, settings.timeout)
-        time.sleep(settings.retry_wait * 2**attempt)
-    return complete(settings.url, body, settings.timeout)
+def request(settings: Settings, args: script.Args, messages: list[dict[str, str]], refused: set[str]) -> dict | None:
+    """One trajectory's next turn, or None if the context is full. `refused` gathers fields that the server rejects."""
+    failures, is_near_the_end = 0, False
+    while True:
+        body: dict[str, Any] = {"model": settings.model, "messages": messages if args.system_prompt else messages[1:]}
+        body |= {"temperature": args.temperature if args.eval_samples else 0.0}
+        optional = {name: value for name, value in WHOLE_VOCABULARY.items() if name not in refused}
+        if not is_near_the_end:  # there a server refuses a limit that does not fit, and without one it uses what is left
+            optional["max_completion_tokens" if "max_tokens" in refused else "max_tokens"] = args.max_turn_tokens
+        extra = json.loads(settings.extra_body)
+        try:
+            choice = complete(settings.url, body | optional | extra, settings.timeout)
+            if not turn_text(choice["message"]) and choice["message"].get("content") is None and not is_cut(choice):
+                raise Failure(f"{settings.url} gave a reply with no content")
+            return choice
+        except Failure as failure:
+            named = set(re.findall(r"\w+", failure.refusal)) & set(optional) - {*extra, "max_completion_tokens"}
+            if re.search(OVERFLOW, failure.refusal):
+                if is_near_the_end:
+                    return None
+                is_near_the_end = True
+            elif named:
+                refused |= named
+            elif failures == settings.retries:
+                raise
+            else:
+                time.sleep(max(settings.retry_wait * 2**failures, min(failure.wait, LONGEST_WAIT)))
+                failures += 1
+
+
+def is_cut(choice: dict[str, Any]) -> bool:
+    return choice.get("finish_reason") == "length"
 
 
 def turn_text(message: dict[str, Any]) -> str:
@@ -75,7 +103,7 @@ def turn_text(message: dict[str, Any]) -> str:
     return text
 
 
-def play(settings: Settings, args: script.Args, task: Task, file: Path) -> script.Episode:
+def play(settings: Settings, args: script.Args, task: Task, file: Path, refused: set[str]) -> script.Episode:
     """One trajectory. A finished one is kept in `file`, and read from there."""
     if not file.exists():
         start, outcomes, cut = time.perf_counter(), list[script.Outcome](), False
@@ -83,10 +111,12 @@ def play(settings: Settings, args: script.Args, task: Task, file: Path) -> scrip
         reply: str | None = script.make_prompt(args, task)
         while reply is not None:
             messages.append({"role": "user", "content": reply})
-            choice = request(settings, args, messages)
+            if not (choice := request(settings, args, messages, refused)):  # as at the script's own limit: no answer
+                outcomes, cut = [*outcomes, script.Outcome()], True
+                break
             messages.append({"role": "assistant", "content": turn_text(choice["message"])})
             outcomes.append(script.env_step(args, task.db, messages[-1]["content"], len(outcomes) + 1))
-            reply, cut = outcomes[-1].observation, cut or choice.get("finish_reason") == "length"
+            reply, cut = outcomes[-1].observation, cut or is_cut(choice)
         played = {"messages": messages, "outcomes": outcomes, "cut": cut, "seconds": time.perf_counter() - start}
         files.write_json(file, played)
     saved = tables.read_object(file)
@@ -128,13 +158,14 @@ def evaluate(settings: Settings, cleanup: contextlib.ExitStack) -> dict[str, Any
     sql.configure(args.sql_workers, args.sql_rate, run_dir / "queries.jsonl" if args.sql_log else None)
 
     count, folder, errors = args.eval_samples or 1, run_dir / "scored" / "trajectories", list[str]()
+    refused: set[str] = set()
 
     def attempt(number: int) -> script.Episode | None:
         file = folder / f"{number // count}_{number % count}.json"
         if len(errors) >= 3 * settings.workers and not any(folder.glob("*.json")):
             return None  # the server has never answered, so do not wait out every question
         try:
-            return play(settings, args, tasks[number // count], file)
+            return play(settings, args, tasks[number // count], file, refused)
         except ValueError as error:
             errors.append(str(error))
             return None

@@ -2,7 +2,7 @@
 
     python -m tools.report runs/first runs/second --output runs/report.html
 
-Runs that differ only in their seed are a group. It needs matplotlib and jinja2, the extra called `report`.
+Runs that differ only in their seed are a group. It needs matplotlib, the extra called `report`.
 """
 
 import base64
@@ -14,6 +14,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import numpy as np
 import tyro
 
@@ -85,8 +86,6 @@ def write_table(path: Path, rows: list[Record]) -> None:
 
 
 def write_report(runs: list[Run], output: Path, max_examples: int) -> None:
-    import jinja2
-
     scripts = defaultdict(list)
     for run in runs:
         scripts[run.script].append(run)
@@ -114,7 +113,7 @@ def main(runs: list[Path], /, output: Path = Path("runs/report.html"), max_examp
             )
         write_report(compare_runs.read_runs(runs), output, max_examples)
     except ModuleNotFoundError as error:
-        sys.exit(f"error: the report needs {error.name}: pip install matplotlib jinja2")
+        sys.exit(f"error: the report needs {error.name}: pip install matplotlib")
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     print(f"wrote {output}, {output.with_suffix('.png')} and {output.with_suffix('.csv')}")

@@ -19,6 +19,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,7 @@ def train(settings: Settings, args: script.Args, log: Path) -> str | None:
     """Run the script within the limits, with no secrets in its environment. Returns the error, if there is one."""
     env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
     limit = int(settings.memory_limit * 1e9)
+    limit_memory = partial(resource.setrlimit, resource.RLIMIT_DATA, (limit, limit))
     with open(log, "wb") as output:
         process = subprocess.Popen(
             command(args),
@@ -97,7 +99,7 @@ def train(settings: Settings, args: script.Args, log: Path) -> str | None:
             stdout=output,
             stderr=output,
             start_new_session=True,
-            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (limit, limit)),
+            preexec_fn=limit_memory if sys.platform == "linux" else None,  # macOS refuses this limit
         )
     try:
         code = process.wait(settings.time_limit)

@@ -1,12 +1,17 @@
 """Train grpo_multiturn_sql.py, or any copy of it, on many devices with FSDP2. See docs/scale.md.
 
-    torchrun --nproc-per-node 8 -m tools.train_distributed grpo_multiturn_sql.py --model Qwen/Qwen2.5-7B-Instruct ...
+    torchrun --nproc-per-node 8 -m tools.train_distributed grpo_multiturn_sql.py --engine vllm --model ...
+    python -m tools.train_distributed grpo_multiturn_sql.py --engine vllm --model ...    # one process
+
+--engine vllm samples with a vLLM engine in each process, which takes the share --engine-memory (0.4) of its GPU.
+The other flags are the script's.
 
 Every process runs the script's own `main`, so a copy's prompt, reward, loss and loop all apply. This file only puts
 stand-ins in place of the functions that do the heavy work. Each takes this process's share of the work, and gives every
 process the whole result, so they all take the same path through the script. The first process alone writes files.
 """
 
+import argparse
 import importlib.util
 import os
 import signal
@@ -17,13 +22,13 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import partial, partialmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 from tqdm import tqdm
@@ -31,9 +36,12 @@ from transformers import PreTrainedModel
 
 from common import files, sql
 from common.sql_episodes import Episode
+from tools.vllm_engine import Engine, Weights
 
 RANK, PROCESSES = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets these
 script: Any = None  # the module that `load_script` loads
+engine: Engine | None = None  # it starts with the first rollout
+engine_memory: float | None = None  # None without --engine
 is_alone = False
 
 
@@ -99,13 +107,35 @@ def in_threads(original: Callable, args: Any, function: Callable, *lists: list) 
     return gather(original(args, function, *map(share, lists)))
 
 
-def rollout(
-    original: Callable, args: Any, model: PreTrainedModel, chat: Any, episodes: list[Episode], temperature: float
-) -> float:
+class OnEngine(NamedTuple):
+    """What the script holds in place of a sampler: where the engine gets its weights, at each rollout."""
+
+    source: str | Path
+    policy: PreTrainedModel | None
+    device: torch.device
+
+
+def load_sampler(original: Callable, args: Any, source: str | Path, policy: PreTrainedModel | None = None) -> Any:
+    if engine_memory is None:
+        return original(args, source, policy)
+    return OnEngine(source, policy, script.choose_hardware(args)[0])
+
+
+def rollout(original: Callable, args: Any, model: Any, chat: Any, episodes: list[Episode], temperature: float) -> float:
     """Each process plays its share on its own whole copy of the model, so episodes need no lockstep."""
-    torch.manual_seed((torch.initial_seed() * PROCESSES + RANK) % 2**63)
-    with alone():
-        sql_seconds = original(args, model, chat, share(episodes), temperature)
+    global engine
+    seed = (torch.initial_seed() * PROCESSES + RANK) % 2**63
+    with ExitStack() as playing:
+        play = partial(original, args, model)
+        if engine_memory is not None:
+            device, dtype = script.choose_hardware(args)
+            engine = engine or Engine(args.model, args.max_episode_tokens, device, dtype, engine_memory)
+            holder = model.policy or script.load_model(model.source, torch.device("cpu"), dtype)
+            playing.enter_context(engine.awake(merged_weights(holder)))
+            play = partial(engine.rollout, args, script.env_step)
+        playing.enter_context(alone())
+        torch.manual_seed(seed)
+        sql_seconds = play(chat, share(episodes), temperature)
     for episode, played in zip(episodes, gather(share(episodes)), strict=True):
         vars(episode).update(vars(played))
     return sql_seconds
@@ -139,12 +169,14 @@ def load_policy(original: Callable, args: Any, source: str | Path, saved: dict) 
     """The script's policy and optimiser, with a slice of each weight on each device."""
     all_moments = saved.pop("optimizer", {})
     policy, optimizer = original(replace(args, device="cpu"), source, saved)
-    device, _ = script.choose_hardware(args)
+    device, dtype = script.choose_hardware(args)
+    # Weights are gathered in the passes' precision. Gradients are summed, and the slices kept, in fp32.
+    precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     mesh = dist.init_device_mesh(device.type, (PROCESSES,))
     for layer in policy.modules():
         if isinstance(layer, transformers.GradientCheckpointingLayer):
-            fully_shard(layer, mesh=mesh)
-    fully_shard(policy, mesh=mesh)
+            fully_shard(layer, mesh=mesh, mp_policy=precision)
+    fully_shard(policy, mesh=mesh, mp_policy=precision)
     optimizer.param_groups[0]["params"] = list(policy.parameters())
     for name, moments in all_moments.items():
         weight = policy.get_parameter(name)
@@ -157,12 +189,21 @@ def load_policy(original: Callable, args: Any, source: str | Path, saved: dict) 
 
 
 @torch.no_grad()
-def copy_weights(_: Callable, policy: PreTrainedModel, model: PreTrainedModel) -> None:
-    """As in the script, gathering one weight at a time."""
+def merged_weights(policy: PreTrainedModel) -> Weights:
+    """Under a plain model's names and with any adapters merged, gathered one at a time. Each process must read all."""
     layers: dict = {f"{name}.weight": layer for name, layer in policy.named_modules() if hasattr(layer, "lora_A")}
-    for name, weight in model.named_parameters():
-        change = whole(layers[name].get_delta_weight("default")) if name in layers else 0
-        weight.copy_(whole(policy.get_parameter(name)) + change)
+    for name, weight in policy.named_parameters():
+        if "lora_" not in name:
+            name = name.replace(".base_layer", "")
+            change = whole(layers[name].get_delta_weight("default")) if name in layers else 0
+            yield name, whole(weight) + change
+
+
+@torch.no_grad()
+def copy_weights(_: Callable, policy: PreTrainedModel, model: PreTrainedModel | OnEngine) -> None:
+    if not isinstance(model, OnEngine):
+        for name, weight in merged_weights(policy):
+            model.get_parameter(name).copy_(weight)
 
 
 def configure_sql(original: Callable, workers: int, rate: float | None, log: Path | None = None) -> None:
@@ -224,7 +265,7 @@ def load_script(path: Path) -> None:
     script = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(script)
 
-    functions = in_threads, rollout, split_by_tokens, action_logprobs, load_policy, copy_weights
+    functions = in_threads, rollout, split_by_tokens, action_logprobs, load_policy, load_sampler, copy_weights
     for function in functions:
         if not hasattr(script, function.__name__):
             sys.exit(f"error: {path} has no `{function.__name__}`; this trains grpo_multiturn_sql.py and its copies")
@@ -240,26 +281,54 @@ def load_script(path: Path) -> None:
 
 
 def start_processes(args: Any) -> None:
+    store = None if "RANK" in os.environ else dist.HashStore()  # one process needs no torchrun
+    for name, value in ("RANK", 0), ("LOCAL_RANK", 0), ("WORLD_SIZE", 1):
+        os.environ.setdefault(name, str(value))
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     try:
         backend = "nccl" if script.choose_hardware(args)[0].type == "cuda" else "gloo"
     except ValueError as error:
         sys.exit(f"error: {error}")
-    dist.init_process_group(backend, timeout=timedelta(hours=4))  # one process may sample far longer than another
+    patience = timedelta(hours=4)  # one process may sample far longer than another
+    dist.init_process_group(backend, timeout=patience, store=store, rank=RANK, world_size=PROCESSES)
     if RANK > 0:
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
         tqdm.__init__ = partialmethod(tqdm.__init__, disable=True)  # type: ignore[method-assign, assignment]
 
 
+def choose_engine(words: list[str]) -> list[str]:
+    """Read this tool's own flags, and return the script's."""
+    global engine_memory
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
+    parser.add_argument("--engine", choices=["vllm"])
+    parser.add_argument("--engine-memory", "--engine_memory", type=float, default=0.4)
+    own, rest = parser.parse_known_args(words)
+    if not own.engine:
+        return rest
+    if not 0 < own.engine_memory <= 1:
+        sys.exit("error: --engine-memory is a share of the GPU, above 0 and at most 1")
+    if not importlib.util.find_spec("vllm"):
+        sys.exit("error: --engine vllm needs vLLM, the vllm extra; see docs/scale.md")
+    engine_memory = own.engine_memory
+    return ["--importance-cap=2", *rest]  # an engine's kernels round differently from the trainer's
+
+
+def stop_processes() -> None:
+    if engine:  # first, as it has groups of its own
+        engine.close()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 def main(argv: list[str]) -> None:
-    if not argv or argv[0].startswith("-") or "RANK" not in os.environ:
+    if not argv or argv[0].startswith("-"):
         sys.exit(__doc__)
     load_script(Path(argv[0]))
-    args = script.parse_args(argv[1:])
+    args = script.parse_args(choose_engine(argv[1:]))
     start_processes(args)
     script.main(args)
-    dist.destroy_process_group()
+    stop_processes()
 
 
 if __name__ == "__main__":
