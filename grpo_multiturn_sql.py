@@ -706,7 +706,7 @@ def demonstrate(args: Args, chat: Chat, lesson: sql_lessons.Lesson, task: Task, 
 
 def warm_start(args: Args, run: Run, chat: Chat, train: list[Task], val: list[Task]) -> dict[str, float]:
     """Supervised steps, saved to sft/. They count up to step 0, whose metrics are returned, to log with validation."""
-    course = sql_lessons.Course(train if args.sft_steps else [], args.sft_lessons, args.max_rows)
+    course = sql_lessons.Course(train, args.sft_lessons, args.max_rows)
     policy, optimizer = load_policy(args, args.model, run.saved)
     optimizer.param_groups[0]["betas"] = 0.5, 0.9  # so few steps learn more with a short memory
     metrics = {}
@@ -733,8 +733,7 @@ def warm_start(args: Args, run: Run, chat: Chat, train: list[Task], val: list[Ta
     return metrics
 
 
-def train_grpo(args: Args, run: Run, chat: Chat, train: list[Task], val: list[Task]) -> None:
-    taught, practised = sql_draws.share_out(train, args.rl_share, args.data_seed)
+def train_grpo(args: Args, run: Run, chat: Chat, taught: list[Task], practised: list[Task], val: list[Task]) -> None:
     start_metrics = warm_start(args, run, chat, taught, val) if run.step < 0 else None
     draws = sql_draws.Draws(practised, f"{args.seed} rl", run.dir / "episodes.jsonl")
     policy, optimizer = load_policy(args, run.dir / "sft", run.saved)
@@ -843,6 +842,8 @@ def main(args: Args) -> dict:
             train = [task for task in loaded if not start_episode(args, chat, task).done]
             if loaded and not train:
                 raise ValueError("every training prompt is over --max-episode-tokens; raise it, or choose --tables")
+            taught, practised = sql_draws.share_out(train, args.rl_share, args.data_seed)
+            taught = sql_tasks.with_queries(taught, args.sql_timeout) if args.sft_steps else []
             run = Run(args, cleanup)
             print(f"{len(train)} training questions ({len(loaded) - len(train)} more are too long), in {run.dir}")
             print("with", *(f"--{name.replace('_', '-')} {getattr(args, name)}" for name in model_fit.FOLLOWING))
@@ -856,7 +857,7 @@ def main(args: Args) -> dict:
             run.start()
             sql.configure(args.sql_workers, args.sql_rate, run.dir / "queries.jsonl" if args.sql_log else None)
             if not args.eval_only:
-                train_grpo(args, run, chat, train, val)
+                train_grpo(args, run, chat, taught, practised, val)
             return report(args, run, chat, test) if args.report else {}
     except KeyboardInterrupt:
         sys.exit(f"stopped{go_on}")

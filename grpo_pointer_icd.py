@@ -869,6 +869,7 @@ def main(args: Args) -> dict:
             go_on = run_folder.how_to_go_on(run.dir, args.save, args.report)
             run.start()
             if not args.eval_only:
+                icd_tasks.write_examples(run.dir / "demonstrations.jsonl", data.train)
                 train_grpo(args, run, frozen, index, data, stored)
             return report(args, run, frozen, index, data) if args.report and frozen else {}
     except KeyboardInterrupt:

@@ -870,6 +870,7 @@ def main(args: Args) -> dict:
             go_on = run_folder.how_to_go_on(run.dir, args.save, args.report)
             run.start()
             if not args.eval_only:
+                rec_tasks.write_catalogue(run.dir / "catalogue.json", data.catalogue)
                 train_grpo(args, run, data, functions)
             return report(args, run, data) if args.report else {}
     except KeyboardInterrupt:

@@ -272,7 +272,7 @@ def compute_reward(
     """A reward from -1 to 1, and its parts. The levels lie so far apart that no other part can change their order."""
     result = sql.execute(task.db, query, timeout=timeout).checked()
     wanted, got = count_rows(sql.execute(task.db, task.gold, timeout=timeout)), count_rows(result)
-    shared = (wanted & got).total()
+    shared = (wanted & got).total() if sql.tables_of(query, result) else 0  # a constant shares no row
     rows = {
         "overlap": shared / max(1, (wanted | got).total()),
         "precision": shared / max(1, got.total()),
@@ -699,7 +699,7 @@ class Run:
 
 def make_targets(args: Args, tokenizer: PreTrainedTokenizerBase, tasks: list[Task]) -> dict[Task, Completion]:
     """The warm start's targets. A gold query that the tokenizer cannot write is left out."""
-    golds = {}
+    golds, tasks = {}, sql_tasks.with_queries(tasks, args.sql_timeout)
     for task in tqdm(tasks, "warm-start targets", delay=5):
         gold = sql_rewrite.tidy(task.db, task.gold, sql.columns(task.db))
         if schema_style(args) == "words":  # T5 has one token for "select", and three for "SELECT"

@@ -67,14 +67,17 @@ def _as_list(where: str, answers: object) -> list:
     return answers if isinstance(answers, list) else [answers]
 
 
-def read_examples(path: Path) -> list[Example]:
+def read_examples(path: Path, labelled: bool = True) -> list[Example]:
     examples: dict[str, Example] = {}
     digest = cache(lambda file: hashlib.sha256(file.read_bytes()).hexdigest())
-    for where, row in tables.read_records(path, {"question", "answers"}.issubset, "`question` and `answers`"):
-        question, answers, image = row.get("question"), _as_list(where, row.get("answers")), row.get("image")
+    needed = ["question", "answers"] if labelled else ["question"]
+    for where, row in tables.read_records(path, set(needed).issubset, " and ".join(f"`{name}`" for name in needed)):
+        question, image = row.get("question"), row.get("image")
+        answers = _as_list(where, row.get("answers")) if labelled else []
         if not (isinstance(question, str) and question.strip()):
             raise ValueError(f"{where}: needs a `question`")
-        if not answers or not all(isinstance(answer, str | int | float) and str(answer).strip() for answer in answers):
+        is_text = [isinstance(answer, str | int | float) and str(answer).strip() for answer in answers]
+        if labelled and not (answers and all(is_text)):
             raise ValueError(f"{where}: needs `answers`, a list of texts")
         file = path.parent / str(image) if image else None
         if file and not file.is_file():
@@ -87,6 +90,14 @@ def read_examples(path: Path) -> list[Example]:
     if not examples:
         raise ValueError(f"{path}: no questions")
     return list(examples.values())
+
+
+def write_examples(path: Path, examples: list[Example]) -> None:
+    """For `read_examples`. Images stay where they are."""
+    rows = [{"id": row.id, "question": row.question, "answers": row.answers} for row in examples]
+    for row, example in zip(rows, examples, strict=True):
+        row |= {"image": str(example.image.resolve())} if example.image else {}
+    files.write_jsonl(path, rows)
 
 
 def load_splits(

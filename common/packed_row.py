@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 
 class PackedRow:
-    """It lasts over a sampler's passes, with their cache. A pass that adds one token to each sequence copies nothing."""
+    """It lasts over a sampler's passes, with their cache. A pass of one token for each sequence copies no mask."""
 
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
         self.config = model.config.get_text_config()

@@ -75,10 +75,25 @@ def read_index(path: Path) -> tuple[dict[str, list[str]], dict[str, dict]]:
     return index, details
 
 
+def write_catalogue(path: Path, catalogue: Catalogue) -> None:
+    """What it takes to use a trained model: each item's ID and title, the more popular first."""
+    items = {item: {"id": catalogue.id_text[item], "title": catalogue.title[item]} for item in catalogue.popular}
+    files.write_json(path, items)
+
+
+def read_catalogue(path: Path) -> Catalogue:
+    items = tables.read_object(path)
+    return Catalogue({item: re.findall(r"<\w+>", about["id"]) for item, about in items.items()}, items, [])
+
+
+def read_history(cell: str) -> list[str]:
+    return [item.strip(" '\"") for item in cell.strip(" []").split(",")]
+
+
 def read_rows(path: Path, index: dict[str, list[str]]) -> list[Row]:
     wanted, rows = {"history_item_id", "item_id"}, []
     for where, columns in tables.read_table(path, wanted.issubset, "`history_item_id` and `item_id`"):
-        history = [item.strip(" '\"") for item in columns.get("history_item_id", "").strip(" []").split(",")]
+        history = read_history(columns.get("history_item_id", ""))
         target = columns.get("item_id", "").strip()
         target = target if target in index else target.removesuffix(".0")  # as pandas writes a whole number
         for item in *history, target:

@@ -12,6 +12,8 @@ from tqdm import tqdm
 
 from common import files, rewards, tables
 
+FEW = 50  # held-out examples; with fewer, an accuracy can be off by more than 0.14
+
 
 def summarise(records: list[dict], **more: float) -> dict:
     """The outcome of an evaluation: its records, and a summary that has the means of their scores."""
@@ -90,4 +92,6 @@ def print_table(run_dir: Path, columns: tuple[str, ...]) -> dict:
         print(f"{stage:<10}" + "".join(f"{summary[name]:>13.4f}" for name in names))
     if "gain" in results:
         print("gain{mean:>+19.4f}  (95% interval {low:+.4f} to {high:+.4f})".format(**results["gain"]))
+    if results["n"] < FEW:
+        print(f"note: {results['n']} examples are too few to compare scores on; hold out at least {FEW}")
     return results

@@ -129,6 +129,7 @@ def rewind(folder: Path, config: dict, script: Path, history: list[dict], episod
     """Complete and write the config, keep the script, and take the other files back to the checkpoint's state."""
     metrics, saved_script = folder / "metrics.jsonl", folder / "script.py"
     config |= {"format_version": FORMAT_VERSION, "id": config.get("id", os.urandom(16).hex())}
+    config.setdefault("started_in", os.getcwd())
     config["versions"] = {package: version(package) for package in ("torch", "transformers", "numpy", "sqlglot")}
     if metrics.exists():  # W&B has these steps already, also the ones that are about to be taken again
         config["logged"] = max(config.get("logged", 0), metrics.read_text().count("\n"))
@@ -137,6 +138,8 @@ def rewind(folder: Path, config: dict, script: Path, history: list[dict], episod
         files.write(saved_script, partial(shutil.copyfile, script))
     elif saved_script.read_bytes() != script.read_bytes():
         print(f"warning: the script has changed since {saved_script} was saved", file=sys.stderr)
+    if config["args"].get("schema_notes"):  # the prompts need them wherever the model is used
+        files.write(folder / "schema_notes.txt", partial(shutil.copyfile, config["args"]["schema_notes"]))
     for stale in "results.json", "predictions.jsonl", "predictions.sql", "gold.sql":
         (folder / stale).unlink(missing_ok=True)
     files.write_jsonl(metrics, history)
@@ -153,3 +156,5 @@ def how_to_go_on(folder: Path, save: bool, report: bool) -> str:
 def remove_models(folder: Path) -> None:
     for name in "sft", "model":
         shutil.rmtree(folder / name, ignore_errors=True)
+    for name in "catalogue.json", "demonstrations.jsonl":
+        (folder / name).unlink(missing_ok=True)

@@ -5,13 +5,15 @@ import re
 from pathlib import Path
 from typing import get_args
 
-from common import sql_rules, sql_twins
+from common import sql_answers, sql_rules, sql_twins
 from common.sql_pool import QUOTED, Result, clean, configure, execute
 from common.sql_rules import Rule
 from common.sql_schema import columns, lower, schema_text
+from common.sql_twins import tables_of
 from common.sql_worker import quote
 
 __all__ = ["QUOTED", "Result", "Rule", "clean", "columns", "configure", "execute", "lower", "quote", "schema_text"]
+__all__ += ["tables_of"]
 DEFAULT_TWINS = 3
 
 
@@ -53,9 +55,12 @@ def match(db: str | Path, gold: str, pred: str, *, rule: Rule = "sound", twins: 
         return execute(db, query, timeout=timeout, max_rows=max_rows).checked()
 
     expected = run(gold)
-    if expected.error or pred == gold:
+    is_result = not tables_of(gold, expected)
+    if expected.error or (pred == gold and not is_result):
         return not expected.error
     actual = run(pred, None if rule == "bird" else len(expected.rows))
     if not sql_rules.agree(rule, run, gold, expected, actual):
-        return False
+        is_whole = not (actual.error or actual.truncated)
+        if not (is_result and is_whole and rule == "sound" and sql_answers.agree(gold, expected.rows, actual.rows)):
+            return False
     return not (twins and sql_twins.is_copy(rule, run, gold, pred, expected, actual, twins))

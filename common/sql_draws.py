@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from common.sql_tasks import Task
 
 def share_out(tasks: list[Task], rl_share: float, seed: int) -> tuple[list[Task], list[Task]]:
     """The warm start's questions and RL's. With a share, RL gets whole databases that the warm start never sees."""
-    if not rl_share:
+    if not rl_share or not tasks:
         return tasks, tasks
     has_several = len({task.db for task in tasks}) > 1
     size = max(1, round(rl_share * len(tasks)))
@@ -22,25 +23,31 @@ def share_out(tasks: list[Task], rl_share: float, seed: int) -> tuple[list[Task]
     return taught, kept
 
 
+@cache
+def _key(db_id: str, question: str, gold: str) -> tuple[str, str]:
+    return db_id, sql_tasks.what_is_asked(question, gold)
+
+
 class Draws:
     """Questions in epochs. One whose groups have tied, as when all are right or all wrong, comes up less often."""
 
     def __init__(self, tasks: list[Task], seed: str, episodes_file: Path) -> None:
         self.tasks, self.seed = tasks, seed
-        self.ties: Counter = Counter()  # in a row, by database and gold query, which paraphrases share
+        self.ties: Counter = Counter()  # in a row, for a question with its paraphrases
         with open(episodes_file, encoding="utf-8") as lines:  # so that a resumed run draws as an unbroken one
             for _, records in groupby(map(json.loads, lines), lambda record: record["step"]):
                 self.note(list(records))
 
     def note(self, records: list[dict]) -> None:
         """Take in a step's lines of episodes.jsonl."""
-        with_signal = {(record["db_id"], record["reference"]) for record in records if record["advantage"]}
-        for key in {(record["db_id"], record["reference"]) for record in records}:
+        keys = [_key(record["db_id"], record["question"], record["reference"]) for record in records]
+        with_signal = {key for key, record in zip(keys, records, strict=True) if record["advantage"]}
+        for key in set(keys):
             self.ties[key] = 0 if key in with_signal else self.ties[key] + 1
 
     def chance(self, task: Task) -> float:
         """It halves with each tie, down to a sixteenth, as the model may have changed since."""
-        return 0.5 ** min(4, self.ties[task.db.stem, task.gold])
+        return 0.5 ** min(4, self.ties[_key(task.db.stem, task.question, task.gold)])
 
     def draw(self, step: int, refill: int, size: int) -> list[Task]:
         """For a step's first rollout, whose `refill` is 0, or for a later one."""

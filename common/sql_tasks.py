@@ -4,12 +4,13 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tqdm import tqdm
 
-from common import files, sql
+from common import files, sql, sql_answers
 from common.splits import DATABASE_SUFFIXES, NAMES, find_file, remove_held_out
 from common.tables import FORMATS, read_records, read_text, typed
 
@@ -49,8 +50,17 @@ class Split(NamedTuple):
     db_root: Path
 
 
-def _is_header(names: list[str]) -> bool:
-    return "question" in names and not set(names).isdisjoint(GOLD_FIELDS)
+def _read_gold(where: str, record: dict, fields: dict[str, str]) -> tuple[str, str]:
+    """The gold query, and the field that it came from."""
+    # Spider keeps a parsed `sql` object beside `query`.
+    golds = {fields[name]: name for name in GOLD_FIELDS if fields.get(name) and fields[name][0] != "{"}
+    if len(golds) > 1:
+        raise ValueError(f"{where}: {' and '.join(golds.values())} differ; rename the one that is not the gold query")
+    if golds:
+        return golds.popitem()
+    if record.get("answer") is None or fields.get("answer") == "":
+        raise ValueError(f"{where}: the gold query ({', '.join(GOLD_FIELDS)}) is missing or empty, as is `answer`")
+    return sql_answers.as_query(where, record["answer"]), "answer"
 
 
 def _find_db_root(file: Path) -> Path:
@@ -69,9 +79,15 @@ def _find_database(root: Path, db_id: str, where: str) -> Path:
     raise ValueError(f"{where}: no database {db_id!r} in {root}; name their folder with --db-root, or one with --db")
 
 
-def load(path: str | Path, db_root: str | Path | None = None, db: str | Path | None = None) -> list[Task]:
+def load(
+    path: str | Path, db_root: str | Path | None = None, db: str | Path | None = None, labelled: bool = True
+) -> list[Task]:
     """The tasks in one file. Their databases are `db`, or are found by `db_id` in `db_root` or beside the file."""
-    path = Path(path)
+
+    def is_header(names: list[str]) -> bool:
+        return "question" in names and not (labelled and set(names).isdisjoint([*GOLD_FIELDS, "answer"]))
+
+    path, wanted = Path(path), f"`question` and one of {', '.join(GOLD_FIELDS)}, answer" if labelled else "`question`"
     for file in (path, db):
         if file is not None and not Path(file).is_file():
             raise ValueError(f"{file}: no such file")
@@ -79,26 +95,18 @@ def load(path: str | Path, db_root: str | Path | None = None, db: str | Path | N
     is_spider = any(path.parent.glob("train_spider.*")) or (path.parent / "tables.json").exists()
     databases: dict[str, Path] = {}
     tasks = []
-    for where, record in read_records(path, _is_header, f"`question` and one of {', '.join(GOLD_FIELDS)}"):
+    for where, record in read_records(path, is_header, wanted, parse_float=Decimal):  # so 2.50 keeps its digits
         fields = {name: str(value).strip() for name, value in record.items() if type(value) in (str, int)}
-        # Spider keeps a parsed `sql` object beside `query`.
-        golds = {fields[name]: name for name in GOLD_FIELDS if fields.get(name) and fields[name][0] != "{"}
-        if len(golds) > 1:
-            raise ValueError(
-                f"{where}: {' and '.join(golds.values())} differ; rename the one that is not the gold query"
-            )
-        gold = next(iter(golds), None)
         db_id = fields.get("db_id", "")
         if not fields.get("question"):
             raise ValueError(f"{where}: `question` is missing or empty")
-        if not gold:
-            raise ValueError(f"{where}: the gold query ({', '.join(GOLD_FIELDS)}) is missing or empty")
+        gold, source = _read_gold(where, record, fields) if labelled else ("", "")
         if not db and not db_id:
             raise ValueError(f"{where}: `db_id` is missing or empty; add it, or name one database with --db")
         if db_id not in databases:
             databases[db_id] = Path(db) if db else _find_database(root, db_id, where)
         rule: sql.Rule = "spider" if is_spider or "query_toks" in record else "sound"
-        rule = "bird" if golds[gold] == "sql" and record.keys() >= {"db_id", "evidence"} else rule
+        rule = "bird" if source == "sql" and record.keys() >= {"db_id", "evidence"} else rule
         evidence, difficulty = fields.get("evidence", ""), fields.get("difficulty", "")
         tasks.append(Task(typed(fields["question"]), databases[db_id], gold, typed(evidence), difficulty, rule))
     if not tasks:
@@ -123,6 +131,12 @@ def _input(task: Task) -> tuple[str, str]:
     return task.db.stem.lower(), " ".join(task.question.lower().split())
 
 
+def what_is_asked(question: str, gold: str) -> str:
+    """The same for paraphrases, which share a gold query. Questions that share only a result are none."""
+    is_result = gold.startswith("VALUES ") or gold == sql_answers.NO_ROWS
+    return question if is_result else re.sub(rf"({sql.QUOTED})| ", r"\1", sql.lower(sql.clean(gold)))
+
+
 def hold_out(
     tasks: list[Task], size: int, seed: int, by: SplitBy | Literal["database"]
 ) -> tuple[list[Task], list[Task]]:
@@ -135,8 +149,8 @@ def hold_out(
         return key
 
     for task in tasks if by != "question" else []:
-        query = re.sub(rf"({sql.QUOTED})| ", r"\1", sql.lower(sql.clean(task.gold)))
-        leaders[lead(_input(task))] = lead((task.db,) if by == "database" else (task.db, query))
+        meaning = what_is_asked(task.question, task.gold)
+        leaders[lead(_input(task))] = lead((task.db,) if by == "database" else (task.db, meaning))
     groups: dict[tuple, list[Task]] = {}
     for task in tasks:
         groups.setdefault(lead(_input(task)), []).append(task)
@@ -220,6 +234,16 @@ def check_gold(tasks: list[Task], timeout: float = 30.0, keep_empty: bool = Fals
         elif result.rows or keep_empty:
             fit.append(task)
     return fit
+
+
+def with_queries(tasks: list[Task], timeout: float) -> list[Task]:
+    """Those that a warm start can teach: a gold query that reads no table is only a result."""
+    results = [sql.execute(task.db, task.gold, timeout=timeout, max_rows=MAX_GOLD_ROWS) for task in tasks]  # cached
+    kept = [task for task, result in zip(tasks, results, strict=True) if sql.tables_of(task.gold, result)]
+    if tasks and not kept:
+        start = "--model runs/NAME/sft --sft-steps 0, where NAME is a run with gold queries, such as the demo"
+        raise ValueError(f"the warm start needs gold queries, and the data has only results; add {start}")
+    return kept
 
 
 def add_schemas(

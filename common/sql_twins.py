@@ -4,6 +4,7 @@ A twin is the database with one table changed: a part of its rows is gone, and t
 just been added. It is a WITH clause around the query, so nothing is copied or written.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -35,10 +36,11 @@ def is_copy(rule: Rule, run: Run, gold: str, pred: str, expected: Result, actual
     """For a `pred` whose result, `actual`, agrees with the gold query's. One table that it keeps up with clears it."""
     listed = run("SELECT name, type, wr FROM pragma_table_list WHERE schema = 'main' ORDER BY name").rows
     known = {name.lower() for name, _, _ in listed}
-    gold_tables, pred_tables = _tables(gold, expected) & known, _tables(pred, actual) & known
-    if not gold_tables:  # a gold query that is a constant cannot respond either
-        return False
+    gold_tables, pred_tables = tables_of(gold, expected) & known, tables_of(pred, actual) & known
     spelled = re.match(SPELLED, pred, re.IGNORECASE)
+    if not gold_tables:  # it is only a result, so there is nothing to keep up with
+        tables = [name for name, kind, _ in listed if kind == "table" and name.lower() in pred_tables]
+        return bool(not pred_tables or spelled or (tables and _is_constant(run, pred, actual, tables, known)))
     if not pred_tables or (spelled and not _values(spelled[1]) <= _values(gold)):
         return True
 
@@ -66,7 +68,28 @@ def is_copy(rule: Rule, run: Run, gold: str, pred: str, expected: Result, actual
     return has_differed
 
 
-def _tables(query: str, result: Result) -> set[str]:
+def _is_constant(run: Run, pred: str, actual: Result, tables: list[str], known: set[str]) -> bool:
+    """Whether no other value comes out when a table's rows are doubled, or a column's values are moved up or down."""
+    views, has_run = _restate_views(run), False
+    for table in tables:
+        names = [row[1] for row in run(f"PRAGMA table_xinfo({quote(table)})").rows]
+        read = [name for name in names if (table.lower(), name.lower()) in actual.reads]
+        whole = f"SELECT * FROM main.{quote(table)}"
+        twins = [f"{whole} UNION ALL {whole}"]
+        for name, (shift, mark) in itertools.product(read, [(SHIFT, "~"), (-SHIFT, "!")]):
+            cell = quote(name)
+            moved = f"iif(typeof({cell}) = 'text', '{mark}' || {cell}, {cell} + {shift}) AS {cell}"
+            changed = whole.replace("*", ", ".join(moved if each == name else quote(each) for each in names), 1)
+            twins += [changed, f"{whole} UNION ALL {changed}"]
+        for twin in twins:
+            got = _run_under(run, f"WITH {quote(table)} AS ({twin}){views}", known, pred)
+            has_run |= not got.error
+            if any(cell is not None for row in set(got.rows) - set(actual.rows) for cell in row):
+                return False
+    return has_run and _says_something(actual)  # nothing need move an empty result, 0 or NULL
+
+
+def tables_of(query: str, result: Result) -> set[str]:
     """Those that a query reads. Where SQLite may have missed one, also its other words."""
     words = re.findall(rf"{QUOTED}|\w+", query) if re.search(UNREPORTED, query) else []
     return {table for table, _ in result.reads} | {word.strip('"`[]').lower() for word in words}

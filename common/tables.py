@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from common import sheets
+from common import files, sheets
 
 FORMATS = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".xlsx")
 HEADER_LINES = 100  # how far down a table's header may stand
@@ -46,9 +46,9 @@ def check_fields(where: str, fields: list) -> None:
         raise ValueError(f"{where}: a field is longer than the limit of {MAX_FIELD:,} characters")
 
 
-def parse_json(where: str, text: str) -> Any:
+def parse_json(where: str, text: str, parse_float: Callable | None = None) -> Any:
     try:
-        value = json.loads(text)
+        value = json.loads(text, parse_float=parse_float)
     except RecursionError:
         raise ValueError(f"{where}: nested deeper than the limit of {MAX_DEPTH}") from None
     except ValueError as error:
@@ -63,8 +63,8 @@ def parse_json(where: str, text: str) -> Any:
     raise ValueError(f"{where}: nested deeper than the limit of {MAX_DEPTH}")
 
 
-def parse_object(where: str, text: str) -> dict[str, Any]:
-    if not isinstance(value := parse_json(where, text), dict):
+def parse_object(where: str, text: str, parse_float: Callable | None = None) -> dict[str, Any]:
+    if not isinstance(value := parse_json(where, text, parse_float), dict):
         raise ValueError(f"{where}: not a JSON object")
     return value
 
@@ -73,10 +73,10 @@ def read_object(path: Path) -> dict[str, Any]:
     return parse_object(str(path), read_text(path))
 
 
-def read_jsonl(path: Path) -> list[tuple[str, dict[str, Any]]]:
+def read_jsonl(path: Path, parse_float: Callable | None = None) -> list[tuple[str, dict[str, Any]]]:
     """Each line's object, with the words that tell a user where it is."""
     lines = [(f"{path}, line {number}", line) for number, line in enumerate(read_text(path).split("\n"), 1)]
-    return [(where, parse_object(where, line)) for where, line in lines if line.strip()]
+    return [(where, parse_object(where, line, parse_float)) for where, line in lines if line.strip()]
 
 
 def typed(text: str) -> str:
@@ -87,6 +87,19 @@ def typed(text: str) -> str:
 def as_text(cell: str) -> str:
     """For writing a table: a spreadsheet would run a cell that begins like a formula."""
     return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
+    """For a spreadsheet. A list or an object is written as JSON."""
+
+    def as_cell(value: object) -> object:
+        value = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+        return as_text(value) if isinstance(value, str) else value
+
+    text, names = io.StringIO(), list(dict.fromkeys(name for row in rows for name in row))
+    lines: list[list] = [names, *([row.get(name) for name in names] for row in rows)]
+    csv.writer(text).writerows(map(as_cell, line) for line in lines)
+    files.write(path, lambda new: new.write_bytes(text.getvalue().encode("utf-8-sig", errors="backslashreplace")))
 
 
 def split_rows(path: Path, lines: list[str], start: int, delimiter: str) -> list[list[str]]:
@@ -154,7 +167,9 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool], wanted: str) 
     return records
 
 
-def read_records(path: Path, is_header: Callable[[list[str]], bool], wanted: str) -> list[tuple[str, dict[str, Any]]]:
+def read_records(
+    path: Path, is_header: Callable[[list[str]], bool], wanted: str, parse_float: Callable | None = None
+) -> list[tuple[str, dict[str, Any]]]:
     """The same for any of `FORMATS`. JSON may be a list of objects or an object on each line, whatever its suffix."""
     if kind_of(path) not in FORMATS:
         raise ValueError(f"{path}: expected a file ending in {', '.join(FORMATS)}")
@@ -162,11 +177,12 @@ def read_records(path: Path, is_header: Callable[[list[str]], bool], wanted: str
         return read_table(path, is_header, wanted)
     text = read_text(path)
     if text.lstrip().startswith("["):
-        items = [(f"{path}, item {number}", item) for number, item in enumerate(parse_json(str(path), text), 1)]
+        listed = parse_json(str(path), text, parse_float)
+        items = [(f"{path}, item {number}", item) for number, item in enumerate(listed, 1)]
     elif re.match(r"\s*\{ *\n *\"", text):
         raise ValueError(f"{path}: expected a JSON list of objects, or a whole object on each line")
     else:
-        items = list(read_jsonl(path))
+        items = list(read_jsonl(path, parse_float))
     for where, item in items:
         if not isinstance(item, dict):
             raise ValueError(f"{where}: expected an object with {wanted}")

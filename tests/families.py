@@ -9,7 +9,8 @@ import transformers
 CALL = "{% set call = m.tool_calls[0].function if m.tool_calls else none %}"
 CHATML = """
 {% if tools or messages[0].role == 'system' %}<|im_start|>system~
-    {{ messages[0].content if messages[0].role == 'system' }}{% if tools %}~<tools>{{ tools | tojson }}</tools>{% endif %}
+    {{ messages[0].content if messages[0].role == 'system' }}
+    {% if tools %}~<tools>{{ tools | tojson }}</tools>{% endif %}
     <|im_end|>~
 {% endif %}
 {% for m in messages if m.role != 'system' %}@CALL<|im_start|>{{ m.role }}~@THOUGHT{{ m.content }}

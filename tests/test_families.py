@@ -37,7 +37,9 @@ def args(family, tmp_path_factory):
 
 
 def test_sampler_and_trainer_give_the_model_s_own_logprobs_past_its_window(args, monkeypatch):
-    monkeypatch.setattr(script, "env_step", lambda *given: Outcome("rows" if given[-1] < 3 - len(given[2]) % 2 else None))
+    monkeypatch.setattr(
+        script, "env_step", lambda *given: Outcome("rows" if given[-1] < 3 - len(given[2]) % 2 else None)
+    )
     chat, model = script.load_chat(replace(args, template_tools=False)), script.load_sampler(args, args.model)
     episodes = [script.start_episode(args, chat, Task(text, None, "")) for text in ["A?"] * 3 + ["Bb b?"] * 3]
     torch.manual_seed(0)
@@ -115,7 +117,9 @@ def test_other_forms_of_call_are_read(text):
 
 
 def test_recommendation_has_the_model_s_own_logits(family, args, tmp_path):
-    shop = grpo_rec.Args(write_shop(tmp_path / "shop", [([n], n + 1) for n in range(5)]), device="cpu", precision="fp32")
+    shop = grpo_rec.Args(
+        write_shop(tmp_path / "shop", [([n], n + 1) for n in range(5)]), device="cpu", precision="fp32"
+    )
     data = grpo_rec.load_data(shop)
     model, tokenizer = grpo_rec.load_model(shop, data.catalogue, args.model)
     trie, prompt = build_trie(data.catalogue, tokenizer, model.device), [5, 6, 7]

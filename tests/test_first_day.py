@@ -20,8 +20,9 @@ from conftest import QUESTIONS, SECRET, write_questions
 from run_helpers import metrics
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
+import ppo_text2sql
 from common.sql_tasks import Task
-from tools import ask, report
+from tools import ask, report, sql_replies, trained
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = sorted(file.stem for file in ROOT.glob("*.py"))
@@ -111,9 +112,10 @@ def test_ask_shows_the_schema_as_the_run_s_template_does(template, shown, tiny_s
     def echo(args, agent, completions, temperature):
         return [agent.tokenizer.decode(completions[0].source)]
 
-    monkeypatch.setattr(ask.ppo_text2sql, "rollout", echo)
-    args = ask.ppo_text2sql.Args(model=tiny_seq2seq["t5"], template=template)
-    assert shown in ask.translate(args, Task("Q", db, ""))[1]
+    monkeypatch.setattr(ppo_text2sql, "rollout", echo)
+    args = ppo_text2sql.Args(model=tiny_seq2seq["t5"], template=template)
+    run = trained.Trained(Path(), "ppo_text2sql", ppo_text2sql, args, Path())
+    assert shown in sql_replies.reply(run, [Task("Q", db, "")])[0].query
 
 
 def test_the_walkthrough_s_edits_apply_and_run(small, tmp_path, monkeypatch):

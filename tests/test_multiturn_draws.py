@@ -25,7 +25,8 @@ def draws(tmp_path):
 
 
 def group(task, *advantages):
-    return [{"db_id": task.db.stem, "reference": task.gold, "advantage": each} for each in advantages]
+    about = {"db_id": task.db.stem, "question": task.question, "reference": task.gold}
+    return [about | {"advantage": each} for each in advantages]
 
 
 def test_without_ties_the_draws_are_plain_epochs(draws):

@@ -83,7 +83,7 @@ def update(chat, tmp_path_factory, monkeypatch):
             run = script.Run(args, cleanup)
             run.load({}, [])
             run.start()
-            script.train_grpo(args, run, chat, TASKS, [])
+            script.train_grpo(args, run, chat, [], TASKS, [])
         return gradients, metrics(args)[-1]
 
     return step
@@ -262,7 +262,9 @@ def test_first_ratio_is_one_and_first_kl_is_zero(model, chat, update):
     assert stats["losses/kl"] == stats["losses/clip_fraction"] == 0 and stats["losses/sampler_gap"] < 1e-5
 
 
-@pytest.mark.parametrize("cap, shift, weight", [(0, 0.5, 1), (2, 0.5, math.exp(-0.5)), (2, -0.5, math.exp(0.5)), (2, -3, 2)])
+@pytest.mark.parametrize(
+    "cap, shift, weight", [(0, 0.5, 1), (2, 0.5, math.exp(-0.5)), (2, -0.5, math.exp(0.5)), (2, -3, 2)]
+)
 def test_the_loss_is_weighted_by_the_truncated_ratio_of_trainer_to_sampler(model, chat, update, cap, shift, weight):
     episodes = play(model, chat, count=1)
     for episode in episodes:

@@ -87,6 +87,22 @@ def test_what_a_sql_run_got_right(folders):
     assert [row["question"] for row in compare_runs.failed_on_twins(run.after)] == ["Cats?", HOSTILE]
 
 
+def test_groups_are_named_any_metric_is_plotted_and_what_stayed_wrong_is_listed(folders, tmp_path, monkeypatch):
+    runs, drawn = compare_runs.read_runs(folders), []
+    assert [run.label for run in runs] == ["learning_rate=0.1", "learning_rate=0.1", "learning_rate=0.2"]
+    assert [[each["question"] for each in compare_runs.stayed_wrong(run)] for run in runs] == [
+        [],
+        [],
+        ["Cats?", HOSTILE],
+    ]
+    assert compare_runs.accuracy_by(runs[0], "join") == [{"join": "no", "n": 3, "sft": 1 / 3, "rl": 2 / 3}]
+    monkeypatch.setattr(report, "draw_curve", lambda axes, runs, name, **_: drawn.append(name))
+    report.main(folders, tmp_path / "page.html", metrics=("val/score",))
+    assert drawn == ["val/score"] and "third: 2 of 3" in (tmp_path / "page.html").read_text()
+    with pytest.raises(SystemExit, match="no run logs loss; choose from charts/reward"):
+        report.main(folders, tmp_path / "page.html", metrics=("loss",))
+
+
 def test_the_vote_is_by_rows_and_failed_queries_have_none():
     right, also_right, wrong, failed = sample("x", 1), sample("y", 1), sample("z", 0, "b"), sample("?", 0, None)
     polls = [[wrong, right, also_right], [failed, failed, right], [wrong, right], [failed]]

@@ -52,3 +52,14 @@ def test_every_script_reads_the_commands(script):
 def test_a_bad_grid(grid):
     with pytest.raises(ValueError, match="--grid"):
         run_grid.make_points(grid)
+
+
+def test_the_table_ends_with_the_means_over_the_seeds_that_finished(capsys):
+    runs = [("a", "1", 0.2, None), ("a", "2", 0.4, None), ("b", "1", 0.9, None), ("b", "2", 0.0, "failed")]
+    records = [
+        {"flags": {"lr": lr, "seed": seed}, "scores": {"rl": score, "gain low": 0}, "error": error, "log": ""}
+        for lr, seed, score, error in runs
+    ]
+    run_grid.print_table(records)
+    means = [line.split()[:6] for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert means == [["a", "mean", "0.300", "-", "of", "2"], ["b", "mean", "0.900", "-", "of", "1"]]

@@ -5,6 +5,7 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from conftest import write_questions
@@ -85,6 +86,13 @@ def test_ranking_feedback_failures_and_resuming(settings, server, fake_training,
     assert not os.path.exists(stat) or stat.read_text().split()[2] == "Z"
     with pytest.raises(SystemExit, match="other --flags"):
         search_reward.main(replace(settings, flags="--seed 2"))
+
+
+def test_where_the_memory_limit_is_refused_as_on_macos_a_candidate_runs_without(settings, fake_training, monkeypatch):
+    monkeypatch.setattr(search_reward, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(search_reward.resource, "setrlimit", lambda *_: int("refused"))
+    args = script.Args(run_dir=str(settings.folder / "run"))
+    assert search_reward.train(settings, args, settings.folder.with_name("log.txt")) is None
 
 
 @pytest.mark.parametrize(

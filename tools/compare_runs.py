@@ -13,6 +13,7 @@ from typing import Any
 from common import sql, sql_scores, tables
 from common.rewards import paired_gain
 from common.run_folder import FORMAT_VERSION
+from tools.trained import MARKS
 
 # These change nothing in what a run learns, so runs that differ in them alone are one group's seeds.
 INCIDENTAL = {
@@ -26,8 +27,6 @@ INCIDENTAL = {
     "save_every",
     "report",
 }
-MARKS = {"max_turns": "grpo_multiturn_sql", "template": "ppo_text2sql", "j_weight": "ppo_detox"}
-MARKS |= {"eval_beams": "grpo_rec", "frozen_model": "grpo_pointer_icd"}  # a flag that only that script has
 Record = dict[str, Any]
 
 
@@ -41,6 +40,7 @@ class Run:
     before: list[Record]
     after: list[Record]
     group: int = 0  # counted from 1
+    label: str = ""  # its group's name
     source: str = ""  # a short hash of its script.py
 
     @property
@@ -75,6 +75,12 @@ def read_runs(folders: list[Path]) -> list[Run]:
     runs, groups = [read_run(folder) for folder in dict.fromkeys(folders)], dict[str, int]()
     for run in runs:
         run.group = groups.setdefault(json.dumps(run.settings, sort_keys=True), len(groups) + 1)
+    for script in {run.script for run in runs}:
+        own = [run for run in runs if run.script == script]
+        for row in differing_settings(own):
+            named = [f"{name}={value}" for name, value in row.items() if name not in ("group", "runs")]
+            for run in [run for run in own if run.group == row["group"]]:
+                run.label = ", ".join(named) if 0 < len(named) <= 3 else f"group {run.group}"
     return runs
 
 
@@ -127,6 +133,12 @@ def changed_examples(run: Run) -> dict[str, list[tuple[Record, Record]]]:
     moves = [after["scores"]["score"] - before["scores"]["score"] for before, after in pairs]
     order = sorted(range(len(pairs)), key=lambda index: -abs(moves[index]))
     return {"fixed": [pairs[i] for i in order if moves[i] > 0], "broke": [pairs[i] for i in order if moves[i] < 0]}
+
+
+def stayed_wrong(run: Run) -> list[Record]:
+    """The examples that score 0 after RL, and did before it."""
+    before = scores(run.before) or [0.0] * len(run.after)
+    return [record for record, was in zip(run.after, before, strict=False) if not was and not record["scores"]["score"]]
 
 
 def accuracy_by(run: Run, field: str) -> list[Record]:

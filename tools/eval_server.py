@@ -19,9 +19,12 @@ from typing import Any
 import tyro
 from tqdm import tqdm
 
-import grpo_multiturn_sql as script
+import grpo_multiturn_sql
 from common import files, sql, sql_scores, sql_tasks, tables
+from common.sql_episodes import Episode, Outcome
 from common.sql_tasks import Task
+from grpo_multiturn_sql import Args, Run
+from tools import trained
 from tools.chat_client import Failure, complete
 
 # The script samples from the whole vocabulary. vLLM would take any of these that is left out from the model's config.
@@ -54,16 +57,22 @@ class Settings:
     """seconds before the first of them; each later wait is twice as long"""
     timeout: float = 600.0
     """seconds to wait for a reply"""
+    run: Path | None = None
+    """the run whose model is served; its script.py and flags then apply, under any --flags"""
+    script: trained.Which = None
+    """where that script.py differs from the installed one: which to use; own runs the folder's code"""
 
 
-def request(settings: Settings, args: script.Args, messages: list[dict[str, str]], refused: set[str]) -> dict | None:
+def request(settings: Settings, args: Args, messages: list[dict[str, str]], refused: set[str]) -> dict | None:
     """One trajectory's next turn, or None if the context is full. `refused` gathers fields that the server rejects."""
     failures, is_near_the_end = 0, False
     while True:
         body: dict[str, Any] = {"model": settings.model, "messages": messages if args.system_prompt else messages[1:]}
         body |= {"temperature": args.temperature if args.eval_samples else 0.0}
         optional = {name: value for name, value in WHOLE_VOCABULARY.items() if name not in refused}
-        if not is_near_the_end:  # there a server refuses a limit that does not fit, and without one it uses what is left
+        if (
+            not is_near_the_end
+        ):  # there a server refuses a limit that does not fit, and without one it uses what is left
             optional["max_completion_tokens" if "max_tokens" in refused else "max_tokens"] = args.max_turn_tokens
         extra = json.loads(settings.extra_body)
         try:
@@ -103,16 +112,16 @@ def turn_text(message: dict[str, Any]) -> str:
     return text
 
 
-def play(settings: Settings, args: script.Args, task: Task, file: Path, refused: set[str]) -> script.Episode:
+def play(settings: Settings, script: Any, args: Args, task: Task, file: Path, refused: set[str]) -> Episode:
     """One trajectory. A finished one is kept in `file`, and read from there."""
     if not file.exists():
-        start, outcomes, cut = time.perf_counter(), list[script.Outcome](), False
+        start, outcomes, cut = time.perf_counter(), list[Outcome](), False
         messages = [{"role": "system", "content": args.system_prompt}]
         reply: str | None = script.make_prompt(args, task)
         while reply is not None:
             messages.append({"role": "user", "content": reply})
             if not (choice := request(settings, args, messages, refused)):  # as at the script's own limit: no answer
-                outcomes, cut = [*outcomes, script.Outcome()], True
+                outcomes, cut = [*outcomes, Outcome()], True
                 break
             messages.append({"role": "assistant", "content": turn_text(choice["message"])})
             outcomes.append(script.env_step(args, task.db, messages[-1]["content"], len(outcomes) + 1))
@@ -122,11 +131,11 @@ def play(settings: Settings, args: script.Args, task: Task, file: Path, refused:
     saved = tables.read_object(file)
     if saved["messages"][1]["content"] != script.make_prompt(args, task):
         sys.exit(f"error: {file} is about another question, so the data has changed; use a new --run-dir")
-    outcomes = [script.Outcome(*outcome) for outcome in saved["outcomes"]]
-    return script.Episode(task, saved["messages"], [], outcomes=outcomes, cut=saved["cut"], done=True)
+    outcomes = [Outcome(*outcome) for outcome in saved["outcomes"]]
+    return Episode(task, saved["messages"], [], outcomes=outcomes, cut=saved["cut"], done=True)
 
 
-def open_run(settings: Settings, args: script.Args, tasks: list[Task], cleanup: contextlib.ExitStack) -> script.Run:
+def open_run(settings: Settings, script: Any, args: Args, tasks: list[Task], cleanup: contextlib.ExitStack) -> Run:
     """As in the script, and the extra fields must stay the same too. The server's address may change."""
     run = script.Run(args, cleanup)
     run.load({"data": sql_tasks.fingerprint([tasks])}, references=[])  # `play` checks each saved prompt
@@ -139,12 +148,26 @@ def open_run(settings: Settings, args: script.Args, tasks: list[Task], cleanup: 
     return run
 
 
+def choose_args(settings: Settings, run_dir: Path) -> tuple[Any, Args]:
+    """The script to play by, and its arguments."""
+    script, words = grpo_multiturn_sql, []
+    if settings.run:
+        served = trained.open_run(settings.run, settings.script)
+        if served.kind != "grpo_multiturn_sql":
+            raise ValueError(f"--run {settings.run} is not a run of grpo_multiturn_sql.py")
+        own = asdict(replace(served.args, model=Args.model, track=False))
+        for name in "data", "eval_data", "val_data", "db_root", "db":
+            own[name] = own[name] and served.started_in / own[name]
+        script, words = served.script, [f"--{name}={value}" for name, value in own.items()]
+    args = script.parse_args([*words, *shlex.split(settings.flags), f"--run-dir={run_dir}"])
+    sizes = {name: value for name, value in asdict(settings).items() if name.startswith("eval_") and value}
+    return script, replace(args, **sizes, model=settings.model, eval_only=True)
+
+
 def evaluate(settings: Settings, cleanup: contextlib.ExitStack) -> dict[str, Any]:
     run_dir = settings.run_dir or Path(f"runs/eval_server__{time.time_ns()}")
-    sizes = {name: value for name, value in asdict(settings).items() if name.startswith("eval_") and value}
-    args = script.parse_args([*shlex.split(settings.flags), f"--run-dir={run_dir}"])
-    args = replace(args, **sizes, model=settings.model, eval_only=True)
     try:
+        script, args = choose_args(settings, run_dir)
         if not settings.url.startswith(("http://", "https://")):
             raise ValueError("--url must begin with http:// or https://")
         if settings.workers < 1 or min(settings.retries, settings.retry_wait) < 0 or settings.timeout <= 0:
@@ -152,7 +175,7 @@ def evaluate(settings: Settings, cleanup: contextlib.ExitStack) -> dict[str, Any
         script.check_args(args)
         sql.configure(args.sql_workers, args.sql_rate)
         tasks = script.load_data(args)[2]
-        run = open_run(settings, args, tasks, cleanup)
+        run = open_run(settings, script, args, tasks, cleanup)
     except (ValueError, OSError) as error:
         sys.exit("error: " + " ".join(str(error).split()))
     sql.configure(args.sql_workers, args.sql_rate, run_dir / "queries.jsonl" if args.sql_log else None)
@@ -160,12 +183,12 @@ def evaluate(settings: Settings, cleanup: contextlib.ExitStack) -> dict[str, Any
     count, folder, errors = args.eval_samples or 1, run_dir / "scored" / "trajectories", list[str]()
     refused: set[str] = set()
 
-    def attempt(number: int) -> script.Episode | None:
+    def attempt(number: int) -> Episode | None:
         file = folder / f"{number // count}_{number % count}.json"
         if len(errors) >= 3 * settings.workers and not any(folder.glob("*.json")):
             return None  # the server has never answered, so do not wait out every question
         try:
-            return play(settings, args, tasks[number // count], file, refused)
+            return play(settings, script, args, tasks[number // count], file, refused)
         except ValueError as error:
             errors.append(str(error))
             return None

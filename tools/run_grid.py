@@ -15,6 +15,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import tyro
@@ -82,12 +83,26 @@ def read_scores(run_dir: Path) -> dict[str, float]:
     return scores
 
 
+def group_seeds(records: list[dict[str, Any]]) -> list[tuple[dict[str, str], list[dict[str, float]]]]:
+    """For a grid with seeds: each choice of the other flags, and the scores of its runs that ended."""
+    groups: dict[tuple, list[dict[str, float]]] = {}
+    for record in records:
+        if "seed" in record["flags"] and not record["error"]:
+            groups.setdefault(tuple((record["flags"] | {"seed": "mean"}).items()), []).append(record["scores"])
+    return [(dict(flags), seeds) for flags, seeds in groups.items()]
+
+
 def print_table(records: list[dict[str, Any]]) -> None:
     names = list(dict.fromkeys(name for record in records for name in record["scores"]))
     rows = [[*records[0]["flags"], *names, "status"]]
     for record in records:
         scores = [f"{record['scores'][name]:.3f}" if name in record["scores"] else "-" for name in names]
         rows.append([*record["flags"].values(), *scores, f"failed; see {record['log']}" if record["error"] else "done"])
+    for flags, seeds in group_seeds(records):
+        found = {name: [each[name] for each in seeds if name in each] for name in names if "gain " not in name}
+        found["gain mean"] = [each["gain mean"] for each in seeds if "gain mean" in each]  # an interval has no mean
+        means = [f"{fmean(found[name]):.3f}" if found.get(name) else "-" for name in names]
+        rows.append([*flags.values(), *means, f"of {len(seeds)} seeds"])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -36,6 +36,7 @@ from transformers import PreTrainedModel
 
 from common import files, sql
 from common.sql_episodes import Episode
+from tools.trained import import_file
 from tools.vllm_engine import Engine, Weights
 
 RANK, PROCESSES = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets these
@@ -258,12 +259,10 @@ def save_run(original: Callable, run: Any, save_model: Callable, **state: dict) 
 
 def load_script(path: Path) -> None:
     global script
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    if not (path.is_file() and spec and spec.loader):
-        sys.exit(f"error: {path} is not a Python file")
     sys.path.insert(0, str(path.parent))  # as when Python runs it
-    script = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(script)
+    if not path.is_file() or path.suffix != ".py":
+        sys.exit(f"error: {path} is not a Python file")
+    script = import_file(path, path.stem)
 
     functions = in_threads, rollout, split_by_tokens, action_logprobs, load_policy, load_sampler, copy_weights
     for function in functions:
