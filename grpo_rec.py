@@ -43,9 +43,9 @@ from tqdm import tqdm
 from transformers import Cache, PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from common import batches, files, rec_tasks, results, rewards, run_folder, tables
+from common import batches, files, rec_ranker, rec_sasrec, rec_tasks, results, rewards, run_folder
 from common.model_fit import position_limit, some_logits
-from common.rec_sasrec import sasrec_logits
+from common.rec_ranker import Ranker
 from common.rec_tasks import Catalogue, Data, Row
 from common.rec_trie import Trie, action_mask, build_trie
 
@@ -120,8 +120,8 @@ class Args:
     save_every: int = 100
     """RL steps between checkpoints; in the warm start, ten times as many (0: only at the end of a stage)"""
 
-    reward_type: Literal["rule", "ranking_only", "ranking", "semantic", "sasrec"] = "ranking"
-    """a hit; a penalty for each miss by its rank; both; similarity to the target; a frozen SASRec's logit"""
+    reward_type: Literal["rule", "ranking_only", "ranking", "semantic", "sasrec", "ranker"] = "ranking"
+    """a hit; a penalty for each miss by its rank; both; similarity to the target; a SASRec's or a ranker's logit"""
     reward_file: str | None = None
     """a Python file whose reward(prompts, completions, **columns) is added"""
     reward_model: str | None = None
@@ -136,6 +136,10 @@ class Args:
     """a .npy file with a row for each item number, in place of that model"""
     sasrec: str | None = None
     """a folder from tools/train_sasrec.py, for the sasrec reward"""
+    ranker: str | None = None
+    """a file from tools/fit_ranker.py, for its reward and --ranker-share; it is also scored as a baseline"""
+    ranker_share: float = 0.0
+    """in both stages, the share of rows that the ranker invents, so that they cannot be memorised"""
 
     sft_steps: int = 200
     """supervised steps before RL"""
@@ -145,6 +149,8 @@ class Args:
     """the warm start's peak learning rate, which then falls to 0; a pretrained --model needs about a tenth"""
     sft_weight_decay: float = 0.1
     """of AdamW, in the warm start alone"""
+    rl_share: float = 0.1
+    """keep this share of the training rows, the file's last, from the warm start, and give RL only those (0: all)"""
     total_steps: int = 80
     """RL steps, each one rollout and its updates"""
     histories_per_step: int = 128
@@ -179,15 +185,17 @@ def check_args(args: Args) -> None:
     positive = """max_history recency layers width sft_batch_size histories_per_step temperature decay_steps
         update_epochs max_grad_norm micro_batch_tokens"""
     unsigned = """crop dropout eval_size val_size eval_every sft_eval_every save_every sft_steps sft_learning_rate
-        sft_weight_decay total_steps learning_rate warmup_steps clip_coef kl_coef"""
+        sft_weight_decay ranker_share rl_share total_steps learning_rate warmup_steps clip_coef kl_coef"""
     for name in positive.split() + unsigned.split():
         value, least = getattr(args, name), "above 0" if name in positive.split() else "0 or more"
         if value is not None and (not 0 <= value < np.inf or (value == 0 and least == "above 0")):
             raise ValueError(f"--{name.replace('_', '-')} must be {least}, not {value}")
     if args.group_size < 2:
         raise ValueError("--group-size must be at least 2, since a candidate is compared with the others of its group")
-    if args.width % 32 or max(args.dropout, args.crop) >= 1:
-        raise ValueError("--width must be a multiple of 32, and --dropout and --crop below 1")
+    if args.width % 32 or max(args.dropout, args.crop, args.rl_share) >= 1:
+        raise ValueError("--width must be a multiple of 32, and --dropout, --crop and --rl-share below 1")
+    if args.ranker_share > 1 or ((args.ranker_share or args.reward_type == "ranker") and not args.ranker):
+        raise ValueError("--ranker-share, at most 1, and --reward-type ranker need --ranker, from tools/fit_ranker.py")
     if not all(1 <= k <= args.eval_beams for k in [10, *args.ks]):
         raise ValueError("--ks must lie between 1 and --eval-beams, which must be at least 10")
     if args.eval_only and not args.model:
@@ -253,7 +261,7 @@ def compute_reward(
     return rewards.mix(flat, candidates.numel(), args.reward_weights or None).view(candidates.shape), parts
 
 
-def load_rewards(args: Args, catalogue: Catalogue) -> dict[str, Reward]:
+def load_rewards(args: Args, catalogue: Catalogue, ranker: Ranker | None = None) -> dict[str, Reward]:
     names = {"ranking": ["rule", "ranking"], "ranking_only": ["ranking"]}.get(args.reward_type, [args.reward_type])
     names += ["file"] * bool(args.reward_file) + ["model"] * bool(args.reward_model)
     if len(args.reward_weights) not in (0, len(names)) or not all(map(math.isfinite, args.reward_weights)):
@@ -262,7 +270,8 @@ def load_rewards(args: Args, catalogue: Catalogue) -> dict[str, Reward]:
         if getattr(args, flag) and name not in names:
             print(f"warning: --{flag} is not used, as --reward-type is not {name}", file=sys.stderr)
     loaders = {"semantic": load_semantic, "sasrec": load_sasrec, "file": load_reward_file, "model": load_reward_model}
-    plain = {"rule": partial(rule_reward, catalogue), "ranking": partial(ranking_reward, catalogue)}
+    plain: dict = {"rule": partial(rule_reward, catalogue), "ranking": partial(ranking_reward, catalogue)}
+    plain["ranker"] = ranker and ranker.reward
     return {name: plain.get(name) or loaders[name](args, catalogue) for name in names}
 
 
@@ -313,16 +322,7 @@ def load_semantic(args: Args, catalogue: Catalogue) -> Reward:
 def load_sasrec(args: Args, catalogue: Catalogue) -> Reward:
     if not args.sasrec or not Path(args.sasrec, "items.json").is_file():
         raise ValueError("--reward-type sasrec needs --sasrec, a folder that tools/train_sasrec.py made")
-    tokens = tables.read_object(Path(args.sasrec, "items.json"))
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.sasrec, dtype=torch.float32)
-    model.to(choose_hardware(args)[0]).eval().requires_grad_(False)
-
-    def reward(rows: list[Row], candidates: Tensor) -> list[float | None]:
-        logits = sasrec_logits(model, tokens, [row.history for row in rows]).cpu()
-        items, size = [item for _, item in catalogue.pair_up(rows, candidates)], candidates.shape[1]
-        return [logits[n // size, tokens[item]].item() if item in tokens else None for n, item in enumerate(items)]
-
-    return reward
+    return rec_sasrec.load_reward(args.sasrec, catalogue, choose_hardware(args)[0])
 
 
 def load_reward_model(args: Args, catalogue: Catalogue) -> Reward:
@@ -519,15 +519,16 @@ def evaluate(args: Args, model: PreTrainedModel, tokenizer: Tokenizer, data: Dat
     return rec_tasks.measure(data.catalogue, rows, rankings, args.ks)
 
 
-def report(args: Args, run: "Run", data: Data) -> dict:
+def report(args: Args, run: "Run", data: Data, ranker: Ranker | None) -> dict:
     def score(stage: str) -> dict:
-        if stage not in counted:
+        if stage not in baselines:
             return evaluate(args, *load_model(args, data.catalogue, run.model_of(stage)), data, data.test)
-        rankings = rec_tasks.rank_by_counts(data.catalogue, counted[stage], data.test, max([10, *args.ks]))
-        return rec_tasks.measure(data.catalogue, data.test, rankings, args.ks)
+        return rec_tasks.measure(data.catalogue, data.test, baselines[stage](data.test, max([10, *args.ks])), args.ks)
 
-    counted = {"popularity": [], "markov": data.train}  # with no rows to count, Markov falls back on popularity
-    scored = run.score_stages(score, baselines=list(counted))
+    markov = partial(rec_tasks.rank_by_counts, data.catalogue)  # with no rows to count, it falls back on popularity
+    baselines: dict[str, Callable] = {"popularity": partial(markov, []), "markov": partial(markov, data.train)}
+    baselines |= {"ranker": ranker.rank} if ranker else {}
+    scored = run.score_stages(score, list(baselines))
     results.print_change(scored, lambda record: f"{record['output'][:10]}, where the target is {record['reference']!r}")
     return run.write_results(scored, metric="ndcg@10")
 
@@ -727,7 +728,7 @@ class Run:
 # ----------------------------------------------------------------------------------------------------------- Training
 
 
-def draw_rows(args: Args, train: list[Row], step: int, size: int, stage: str) -> list[Row]:
+def draw_rows(args: Args, train: list[Row], step: int, size: int, stage: str, ranker: Ranker | None) -> list[Row]:
     """A step's rows, cropped. An epoch holds each from 1 to --recency times, rising geometrically through the file."""
     copies = np.geomspace(1, args.recency, len(train)).round().astype(int)
     places = batches.draw(range(copies.sum()), step, size, f"{args.seed} {stage}")
@@ -737,10 +738,12 @@ def draw_rows(args: Args, train: list[Row], step: int, size: int, stage: str) ->
         while kept < len(row.history) and rng.random() >= args.crop:
             kept += 1
         rows.append(row._replace(history=row.history[-kept:]))
-    return rows
+    invented = round(args.ranker_share * size)
+    return ranker.invent(rows[:invented]) + rows[invented:] if ranker else rows
 
 
-def train_grpo(args: Args, run: Run, data: Data, functions: dict[str, Reward]) -> None:
+def train_grpo(args: Args, run: Run, data: Data, functions: dict[str, Reward], ranker: Ranker | None) -> None:
+    older, newest = rec_tasks.share_out(data.train, args.rl_share)  # RL learns nothing from rows that are memorised
     catalogue, (policy, tokenizer) = data.catalogue, load_model(args, data.catalogue, args.model)
     trie, save_policy = build_trie(catalogue, tokenizer, policy.device), partial(save_model, policy, tokenizer)
     optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=args.sft_weight_decay, fused=True)
@@ -760,7 +763,7 @@ def train_grpo(args: Args, run: Run, data: Data, functions: dict[str, Reward]) -
     for number in tqdm(range(len(run.history) + 1, args.sft_steps + 1), "warm start"):
         start = time.perf_counter()
         torch.manual_seed(args.seed * 1_000_003 - number)
-        rows = draw_rows(args, data.train, number, args.sft_batch_size, "sft")
+        rows = draw_rows(args, older, number, args.sft_batch_size, "sft", ranker)
         prompts = encode_prompts(args, tokenizer, catalogue, rows)
         targets = torch.tensor([[catalogue.number[row.target]] for row in rows])
         metrics = {"losses/sft": 0.0}
@@ -788,7 +791,7 @@ def train_grpo(args: Args, run: Run, data: Data, functions: dict[str, Reward]) -
         # Search for a group of candidates for each history.
         start = time.perf_counter()
         torch.manual_seed(args.seed * 1_000_003 + step)
-        rows = draw_rows(args, data.train, step, args.histories_per_step, "rl")
+        rows = draw_rows(args, newest, step, args.histories_per_step, "rl", ranker)
         prompts = encode_prompts(args, tokenizer, catalogue, rows)
         candidates, searched = rollout(args, policy, trie, prompts, args.group_size, args.temperature, args.search)
         sampled = time.perf_counter()
@@ -856,7 +859,8 @@ def main(args: Args) -> dict:
         with ExitStack() as cleanup:
             check_args(args)
             data = load_data(args)  # first, so that a mistake in it shows before any model loads
-            functions = load_rewards(args, data.catalogue) if args.total_steps and not args.eval_only else {}
+            ranker = rec_ranker.load(args.ranker, data.catalogue, data.train) if args.ranker else None
+            functions = load_rewards(args, data.catalogue, ranker) if args.total_steps and not args.eval_only else {}
             run = Run(args, cleanup)
             print(f"{len(data.catalogue.number)} items and {len(data.train)} training rows, in {run.dir}")
             if longer := sum(len(row.history) > args.max_history for row in data.train + data.val + data.test):
@@ -871,8 +875,8 @@ def main(args: Args) -> dict:
             run.start()
             if not args.eval_only:
                 rec_tasks.write_catalogue(run.dir / "catalogue.json", data.catalogue)
-                train_grpo(args, run, data, functions)
-            return report(args, run, data) if args.report else {}
+                train_grpo(args, run, data, functions, ranker)
+            return report(args, run, data, ranker) if args.report else {}
     except KeyboardInterrupt:
         sys.exit(f"stopped{go_on}")
     except (ValueError, OSError, ImportError, torch.OutOfMemoryError, wandb.Error) as error:

@@ -41,6 +41,7 @@ class Catalogue:
             self.items[self.number[item]].append(item)
         self.id_text = {item: "".join(sid) for item, sid in index.items()}
         self.title = {item: str(details.get(item, {}).get("title") or "") for item in index}
+        self.brand = {item: str(details.get(item, {}).get("brand") or "") for item in index}
         texts = {item: f"{self.title[item]} {details.get(item, {}).get('description') or ''}" for item in index}
         self.text = {item: text.strip() for item, text in texts.items() if text.strip()}  # of those that have any
 
@@ -174,10 +175,18 @@ def load_splits(
     return Data(Catalogue(index, details, train), train, val, test)
 
 
+def share_out(train: list[Row], rl_share: float) -> tuple[list[Row], list[Row]]:
+    """The warm start's rows, and RL's: the last of the file. With no share, or one row, both get all."""
+    if not rl_share or len(train) < 2:
+        return train, train
+    newest = min(max(1, round(rl_share * len(train))), len(train) - 1)
+    return train[:-newest], train[-newest:]
+
+
 def fingerprint(data: Data) -> str:
     """It changes when an item's ID or text, a row or its split does."""
     events = [[(row.history, row.target) for row in rows] for rows in (data.train, data.val, data.test)]
-    return files.digest(value=[data.catalogue.id_text, data.catalogue.text, events])
+    return files.digest(value=[data.catalogue.id_text, data.catalogue.text, data.catalogue.brand, events])
 
 
 def measure(catalogue: Catalogue, rows: list[Row], rankings: Iterable[list[str]], ks: list[int]) -> dict:

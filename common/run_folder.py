@@ -39,6 +39,8 @@ def _implied_by_format_1(folder: Path, flags: dict) -> dict:
     implied: dict = {}
     if "max_turns" in flags:
         implied |= {"data": flags["data"] or str(Path(__file__).parent / "samples" / "sql"), "template_tools": False}
+    if "eval_beams" in flags:
+        implied["rl_share"] = 0.0
     if "sql_timeout" in flags:
         results = tables.read_object(folder / "results.json") if (folder / "results.json").exists() else {}
         implied |= {"split_by": "question", "score_rule": results.get("rule", "official")}
@@ -87,7 +89,7 @@ def claim(folder: Path, flags: dict, cleanup: ExitStack) -> dict:
 def check_inputs(folder: Path, config: dict, inputs: dict[str, str], references: list) -> None:
     """Refuse other fingerprints than the run has. Format 1 has none, so there the reported references must do."""
     flags = config["args"]
-    for name in "reward_file", "embeddings", "sasrec", "reward_model":  # what a user's own reward is made from
+    for name in "reward_file", "embeddings", "sasrec", "ranker", "reward_model":  # what a reward is made from
         if flags.get(name) and (path := Path(flags[name])).exists():
             inputs[name.replace("_", " ")] = files.digest([path]) if path.is_file() else files.digest_model(flags[name])
     changed = [name for name, before in config.get("inputs", {}).items() if inputs.get(name) != before]

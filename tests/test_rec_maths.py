@@ -172,7 +172,7 @@ def one_step(tmp_path, monkeypatch):
             folder = script.Run(args, cleanup)
             folder.load({}, [])
             folder.start()
-            script.train_grpo(args, folder, data, {"given": lambda *_: values.flatten().tolist()})
+            script.train_grpo(args, folder, data, {"given": lambda *_: values.flatten().tolist()}, None)
         return args, found[0][0]
 
     return run
@@ -229,11 +229,11 @@ def test_a_shared_id_stands_for_the_target_or_else_for_its_most_popular_item():
 
 def test_an_epoch_holds_later_rows_more_often_as_recency_says():
     train = [script.Row(["a", "b"], str(number), {}) for number in range(4)]
-    drawn = script.draw_rows(script.Args(recency=8), train, 1, 15, "sft")
+    drawn = script.draw_rows(script.Args(recency=8), train, 1, 15, "sft", None)
     assert Counter(map(train.index, drawn)) == {0: 1, 1: 2, 2: 4, 3: 8}
 
 
 def test_a_cropped_history_keeps_its_newest_items():
-    drawn = script.draw_rows(script.Args(crop=0.5), [script.Row(["a", "b", "c"], "d", {})], 1, 2000, "rl")
+    drawn = script.draw_rows(script.Args(crop=0.5), [script.Row(["a", "b", "c"], "d", {})], 1, 2000, "rl", None)
     shares = {text: count / 2000 for text, count in Counter("".join(row.history) for row in drawn).items()}
     assert shares == pytest.approx({"c": 0.5, "bc": 0.25, "abc": 0.25}, abs=0.04)
