@@ -14,6 +14,7 @@ from common.sql_turns import Call, read_turn
 USER = {"role": "user", "content": "@USER@"}  # a frame is rendered text, with this where a message goes
 MODEL = {"role": "assistant", "content": "@MODEL@"}
 TODAY = date(2025, 1, 1)  # some templates state the date, and a resumed run must see the same prompts
+CLOCK = r"""strftime_now\(\s*["'](.*?)["']\s*\)"""
 
 
 class Chat:
@@ -42,7 +43,9 @@ class Chat:
         self.space = " " if before_turn.endswith(" ") and not self.opening.endswith(" ") else ""  # as Mistral's has
 
     def render(self, messages: list, tools: list[dict] | None = None, prompt: bool = True) -> str:
-        options: dict = {"tools": tools or None, "add_generation_prompt": prompt, "strftime_now": TODAY.strftime}
+        template = self.tokenizer.get_chat_template(tools=tools or None)
+        template = re.sub(CLOCK, lambda call: repr(TODAY.strftime(call[1])), template)
+        options: dict = {"tools": tools or None, "add_generation_prompt": prompt, "chat_template": template}
         return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
 
     def _open_with(self, system_prompt: str) -> str:

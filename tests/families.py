@@ -62,12 +62,16 @@ CONFIGS["gemma3 with vision"] = CONFIGS["gemma3"]
 
 
 def make_tokenizer(family):
-    """Of single characters. As in SentencePiece, a text gets a leading space; Phi-3's controls eat the next spaces."""
-    letters = ["<unk>", "▁", *string.printable]
+    """Of single characters. With SentencePiece a text gets a leading space, and Phi-3's controls eat the next ones."""
+    is_sentencepiece = family in ("phi3", "mistral")
+    letters = ["<unk>", "Ġ", "Ċ", "▁", *string.printable[:-1]]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({each: n for n, each in enumerate(letters)}, []))
-    scheme = "first" if family in ("phi3", "mistral") else "never"
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    backend.decoder = tokenizers.decoders.Metaspace(prepend_scheme=scheme, split=False)
+    if is_sentencepiece:
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        backend.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first", split=False)
+    else:
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens([tokenizers.AddedToken(each, rstrip=family == "phi3") for each in CONTROLS.split()])
     lines = TEMPLATES[family].replace("@CALL", CALL).splitlines()
     template = "".join(line.strip() for line in lines).replace("~", "{{ '\\n' }}")
@@ -79,7 +83,7 @@ def make_config(family, **changes):
     kind, own = CONFIGS[family]
     sizes = dict(vocab_size=128, hidden_size=32, intermediate_size=64, num_hidden_layers=2, head_dim=8)
     sizes |= dict(num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=8192, initializer_range=0.2)
-    config = transformers.AutoConfig.for_model(kind, **sizes | own | changes, pad_token_id=0, eos_token_id=103)
+    config = transformers.AutoConfig.for_model(kind, **sizes | own | changes, pad_token_id=0, eos_token_id=104)
     if family != "gemma3 with vision":
         return config
     vision = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=32)

@@ -12,7 +12,7 @@ from run_helpers import metrics
 
 import grpo_multiturn_sql as script
 import grpo_rec
-from common import model_fit, sql_chat
+from common import model_fit
 from common.rec_trie import build_trie
 from common.sql_tasks import Task
 from common.sql_turns import Call, read_turn
@@ -66,7 +66,8 @@ def test_an_episode_has_the_tokens_of_its_template(family, args, db):
     assert (episode.outcomes[0].query, episode.answer) == (QUERY["sql_query"], "SELECT 1")
 
     def template(*messages):
-        options = {"tools": script.TOOLS, "add_generation_prompt": True, "strftime_now": sql_chat.TODAY.strftime}
+        options = {"tools": script.TOOLS, "add_generation_prompt": True}
+        options["chat_template"] = chat.tokenizer.chat_template.replace("strftime_now('%d %b %Y')", "'01 Jan 2025'")
         return chat.tokenizer.apply_chat_template(list(messages), **options)["input_ids"]
 
     system, prompt, _, reply, _ = episode.messages
