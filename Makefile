@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-engine lint
 
 demo: .venv/installed
 	$(BIN)/python grpo_multiturn_sql.py
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-engine: .venv-engine/installed
+	OMP_NUM_THREADS=1 .venv-engine/bin/python -m pytest tests/engine
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -17,4 +20,9 @@ lint: .venv/installed
 .venv/installed: requirements.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -r requirements.txt
+	touch $@
+
+.venv-engine/installed: tests/engine/requirements.txt
+	test -x .venv-engine/bin/python || $(PYTHON) -m venv .venv-engine
+	.venv-engine/bin/python -m pip install --no-deps -r $<
 	touch $@
