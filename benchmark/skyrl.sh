@@ -9,7 +9,7 @@ name="${1:-}"
 
 case "$name" in
     skyrl_7b) variant=(--model Qwen/Qwen2.5-7B-Instruct) ;;
-    skyrl_14b) variant=(--model Qwen/Qwen2.5-14B-Instruct) ;;
+    skyrl_14b) variant=(--model Qwen/Qwen2.5-14B-Instruct --engine-memory 0.6) ;;
     skyrl_7b_no_summary) variant=(--model Qwen/Qwen2.5-7B-Instruct --no-final-summary) ;;
     skyrl_7b_10_turns) variant=(--model Qwen/Qwen2.5-7B-Instruct --max-turns 10) ;;
     skyrl_coder_7b) variant=(--model Qwen/Qwen2.5-Coder-7B-Instruct) ;;

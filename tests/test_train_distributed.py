@@ -183,7 +183,8 @@ def test_a_recipe_s_flags_run_on_a_tiny_model(base, tmp_path, command):
     echo.chmod(0o755)
     env = os.environ | {"PYTHON": str(echo), "CLEANTUNE_DATA": "data"}
     words = subprocess.check_output(["bash", *shlex.split(command)], cwd=ROOT / "benchmark", env=env, text=True)
-    args = script.parse_args(words.split("grpo_multiturn_sql.py\n--engine\nvllm\n")[1].splitlines())
+    words = words.split("grpo_multiturn_sql.py\n--engine\nvllm\n")[1].replace("--engine-memory\n0.6\n", "")
+    args = script.parse_args(words.splitlines())
     assert args.model.startswith("Qwen/Qwen2.5-")
     files = {name: getattr(base, name) for name in ("data", "val_data", "eval_data", "model", "device")}
     small = {"questions_per_step": 2, "total_steps": 1, "sft_steps": min(1, args.sft_steps), "max_turn_tokens": 2}
