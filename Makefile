@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-engine lint
+.PHONY: demo test test-engine gpu-check lint
 
 demo: .venv/installed
 	$(BIN)/python grpo_multiturn_sql.py
@@ -11,6 +11,10 @@ test: .venv/installed
 
 test-engine: .venv-engine/installed
 	OMP_NUM_THREADS=1 .venv-engine/bin/python -m pytest tests/engine
+
+gpu-check: .venv/installed
+	$(BIN)/python -m pytest tests/test_cuda.py
+	$(BIN)/python -m benchmark.gpu_check
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -12,6 +12,9 @@ for seed in 1 2 3; do
     # What the tool is worth: the trained model without it.
     "$python" grpo_multiturn_sql.py --run-dir "$run-no-tool" --model "$run/model" --eval-only --max-turns 0 \
         --precision fp32
+    # The same with a tool that shows nothing, since a model that insists on a call never answers without one.
+    "$python" grpo_multiturn_sql.py --run-dir "$run-blind" --model "$run/model" --eval-only --max-chars 1 \
+        --precision fp32
     # A warm start that is told to look wherever there is a value to look up, and no RL.
     "$python" grpo_multiturn_sql.py --run-dir "$run-always-looks" --seed "$seed" --total-steps 0 \
         --precision fp32 --sft-lessons look look look answer

@@ -1,11 +1,12 @@
 """Time the scripts' own RL loops beside TRL's trainers. Nothing else should run meanwhile. See docs/speed.md.
 
     python -m benchmark.speed --rows grpo multiturn
+    python -m benchmark.speed --rows real --model runs/DEMO/sft
     python -m benchmark.speed --rows ppo --ppo-python path/to/old-trl/bin/python
 
 Each side runs in its own process, so that its peak memory is its own, and they take turns a step at a time. All get
-the same model, prompts and group size, write exactly --new-tokens tokens, and make the same number of updates. The
-reward alternates between 0 and 1, so that no completion is skipped for want of an advantage.
+the same model, prompts and group size, and make the same number of updates. Except in the row of real work, they write
+exactly --new-tokens tokens, and the reward alternates between 0 and 1, so that none is skipped for want of an advantage.
 """
 
 import itertools
@@ -25,11 +26,13 @@ import torch
 import tyro
 
 import grpo_multiturn_sql as script
-from benchmark import speed_grpo, speed_ppo
+from benchmark import speed_grpo, speed_ppo, speed_real
 
 ROWS: dict[str, tuple[str, Any]] = {  # the module benchmark.speed_<name> that has the two sides, and the job's maker
     "grpo": ("grpo", speed_grpo.make_job),
     "multiturn": ("grpo", partial(speed_grpo.make_job, turns=3)),
+    "long": ("grpo", partial(speed_grpo.make_job, schema_copies=speed_grpo.LONG)),
+    "real": ("real", speed_real.make_job),
     "ppo": ("ppo", speed_ppo.make_job),
 }
 PRECISION = "bf16" if script.choose_hardware(script.Args())[1] == torch.bfloat16 else "fp32"
@@ -38,7 +41,7 @@ PEERS = {"bf16": ("bf16:16", "bf16:4", "fp32:4"), "fp32": ("fp32:8", "fp32:4")}
 
 @dataclass
 class Settings:
-    rows: tuple[Literal["grpo", "multiturn", "ppo"], ...] = ("grpo",)
+    rows: tuple[Literal["grpo", "multiturn", "long", "real", "ppo"], ...] = ("grpo",)
     """the comparisons to run"""
     ppo_python: str | None = None
     """the Python of an environment with TRL 0.11, which the ppo row needs"""
@@ -91,17 +94,18 @@ def compare(sides: dict[str, dict[str, Any]], own_side: str = "cleantune") -> tu
 def main(settings: Settings) -> None:
     if "ppo" in settings.rows and not settings.ppo_python:
         sys.exit("error: the ppo row needs --ppo-python, the Python of an environment with TRL 0.11 (docs/speed.md)")
+    if "real" in settings.rows and not settings.model:
+        sys.exit("error: the real row needs --model, the sft/ of a run of the demo")
     precision = "fp32" if settings.fp32 else PRECISION
     peers = settings.peers or PEERS[precision]
     lines = []
     for row in settings.rows:
         module, make_job = ROWS[row]
         job = make_job(settings.model, settings.steps + 2, settings.new_tokens)  # it is stopped as the last begins
-        if module == "grpo":
+        if module != "ppo":
             job["args"]["precision"] = precision
         peer_python = str(settings.ppo_python) if row == "ppo" else sys.executable
-        own_sides = ["cleantune"] if row == "ppo" else ["cleantune", speed_grpo.NO_CHECKPOINTING]
-        pythons = dict.fromkeys(own_sides, sys.executable) | {f"trl {peer}": peer_python for peer in peers}
+        pythons = {"cleantune": sys.executable} | {f"trl {peer}": peer_python for peer in peers}
         try:
             sides = race(module, pythons, job, settings.steps)
         except (EOFError, OSError) as error:

@@ -16,7 +16,7 @@ from benchmark.speed_side import Job, peer_settings, run_side
 from common import sql_tasks
 from common.sql_tasks import Task
 
-NO_CHECKPOINTING = "cleantune, no checkpointing"  # a second side of ours, since TRL's runs without it too
+LONG = 19  # copies of the schema, which make prompts of 2,000 tokens
 
 
 def choose_tasks(args: script.Args, schema_copies: int) -> list[Task]:
@@ -54,7 +54,6 @@ def make_job(model: str | None, steps: int, new_tokens: int, turns: int = 1, sch
 
 def run_ours(job: Job, take_turn: Callable[[], None]) -> None:
     args = script.Args(**job["args"] | {"run_dir": job["folder"]})
-    args.activation_checkpointing = job["side"] != NO_CHECKPOINTING
     tasks = choose_tasks(args, job["schema_copies"])
     load, step, loss = script.load_model, script.env_step, script.grpo_loss
     calls = {task.db: gold_call(task) for task in tasks}
@@ -83,19 +82,33 @@ def run_ours(job: Job, take_turn: Callable[[], None]) -> None:
         return loss(*given)
 
     changes: dict[str, Any] = {"load_model": load_without_end, "env_step": env_step, "grpo_loss": checked_loss}
-    changes["in_threads"] = lambda _, function, *lists: list(
-        map(function, *lists)
-    )  # so that rewards alternate in order
+    changes["in_threads"] = lambda _, function, *lists: list(map(function, *lists))  # so that rewards alternate
     changes["compute_reward"] = lambda *_: next(rewards)
     with patch.multiple(script, **changes), patch.object(sql_tasks, "draw", draw):
         script.main(args)
 
 
-def play_turns(job: Job) -> Callable[[list, Any], dict[str, Any]]:
-    """A rollout for TRL. Its own tool loop refuses SmolLM2's chat template, so this one makes the same calls.
+def write_turns(trainer: Any, episodes: list[script.Episode]) -> None:
+    """As in TRL's tool loop, a turn is one padded batch for its own generation, which reads the conversation again."""
+    written, *_ = trainer._generate_single_turn([episode.ids for episode in episodes], None, {}, 1)
+    for episode, ids in zip(episodes, written, strict=True):
+        episode.actions += range(len(episode.ids), len(episode.ids) + len(ids))
+        episode.ids += ids
 
-    As there, each turn is one padded batch for TRL's own generation, which reads the whole conversation again.
-    """
+
+def for_trl(episodes: list[script.Episode]) -> dict[str, Any]:
+    """What its `rollout_func` returns."""
+    played: dict[str, Any] = {"prompt_ids": [], "completion_ids": [], "env_mask": [], "logprobs": None}
+    for episode in episodes:
+        start, end = episode.actions[0], episode.actions[-1] + 1
+        played["prompt_ids"].append(episode.ids[:start])
+        played["completion_ids"].append(episode.ids[start:end])
+        played["env_mask"].append([int(place in episode.actions) for place in range(start, end)])
+    return played
+
+
+def play_turns(job: Job) -> Callable[[list, Any], dict[str, Any]]:
+    """A rollout for TRL. Its own tool loop refuses SmolLM2's chat template, so this one makes the same calls."""
     args = script.Args(**job["args"])
     chat = script.load_chat(args)
     tasks = {script.make_prompt(args, task): task for task in choose_tasks(args, job["schema_copies"])}
@@ -103,27 +116,27 @@ def play_turns(job: Job) -> Callable[[list, Any], dict[str, Any]]:
     def rollout(prompts: list, trainer: Any) -> dict[str, Any]:
         episodes = [script.start_episode(args, chat, tasks[prompt[-1]["content"]]) for prompt in prompts]
         for turn in range(1, args.max_turns + 1):
-            written, *_ = trainer._generate_single_turn([episode.ids for episode in episodes], None, {}, 1)
-            for episode, ids in zip(episodes, written, strict=True):
-                episode.actions += range(len(episode.ids), len(episode.ids) + len(ids))
-                episode.ids += ids
+            write_turns(trainer, episodes)
+            for episode in episodes:
                 episode.close_turn(chat)
                 outcome = script.env_step(args, episode.task.db, gold_call(episode.task), turn)
                 episode.add_outcome(chat, outcome, args.max_episode_tokens)
-
-        played: dict[str, Any] = {"prompt_ids": [], "completion_ids": [], "env_mask": [], "logprobs": None}
-        for episode in episodes:
-            assert len(episode.actions) == args.max_turns * args.max_turn_tokens
-            start, end = episode.actions[0], episode.actions[-1] + 1
-            played["prompt_ids"].append(episode.ids[:start])
-            played["completion_ids"].append(episode.ids[start:end])
-            played["env_mask"].append([int(place in episode.actions) for place in range(start, end)])
-        return played
+        assert {len(episode.actions) for episode in episodes} == {args.max_turns * args.max_turn_tokens}
+        return for_trl(episodes)
 
     return rollout
 
 
 def run_trl(job: Job, take_turn: Callable[[], None]) -> None:
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        assert rollout or {len(ids) for ids in completion_ids} == {tokens}
+        return [float(index % 2) for index in range(len(completion_ids))]
+
+    rollout, tokens = play_turns(job) if job["args"]["max_turns"] > 1 else None, job["args"]["max_turn_tokens"]
+    train_trl(job, take_turn, reward, rollout, generation_kwargs={"min_new_tokens": tokens})
+
+
+def train_trl(job: Job, take_turn: Callable, reward: Callable, rollout: Callable | None, **settings: Any) -> None:
     import datasets
     import trl
 
@@ -131,12 +144,7 @@ def run_trl(job: Job, take_turn: Callable[[], None]) -> None:
         def on_step_begin(self, *_: Any, **__: Any) -> None:
             take_turn()
 
-    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        assert rollout or {len(ids) for ids in completion_ids} == {args.max_turn_tokens}
-        return [float(index % 2) for index in range(len(completion_ids))]
-
     args = script.Args(**job["args"])
-    rollout = play_turns(job) if args.max_turns > 1 else None
     weights, micro_batch = peer_settings(job)
     device, dtype = script.choose_hardware(args)
     config = trl.GRPOConfig(
@@ -150,13 +158,13 @@ def run_trl(job: Job, take_turn: Callable[[], None]) -> None:
         gradient_accumulation_steps=args.questions_per_step * args.group_size // micro_batch,
         num_generations=args.group_size,
         max_completion_length=args.max_turn_tokens,
-        generation_kwargs={"min_new_tokens": args.max_turn_tokens},
         learning_rate=args.learning_rate,
         beta=0.0,
         max_steps=args.total_steps,
         save_strategy="no",
         logging_strategy="no",
         report_to="none",
+        **settings,
     )
     data = datasets.Dataset.from_dict({"prompt": job["prompts"]})
     given: dict[str, Any] = {"reward_funcs": reward, "rollout_func": rollout, "callbacks": [TakeTurns()]}

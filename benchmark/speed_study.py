@@ -25,13 +25,12 @@ class Case:
     schema_copies: int = 1
 
 
-LONG = 19  # copies of the schema, which make the prompts ten times as long
 CASES = {
     "as it is": Case(),
     **{f"without {part}": Case(without=part) for part in speed_plain.PARTS},
     "groups of 4": Case(args={"group_size": 4}),
     "groups of 32": Case(args={"group_size": 32}),
-    "long prompts": Case(schema_copies=LONG),
+    "long prompts": Case(schema_copies=speed_grpo.LONG),
     "as it is, again": Case(),
 }
 

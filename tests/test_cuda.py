@@ -1,41 +1,24 @@
 """Each script on a GPU, against the same run on a CPU. The other tests keep to the CPU, where runs repeat exactly."""
 
-import importlib
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+import toy_jobs
 from run_helpers import metrics
 
-import grpo_multiturn_sql
-import grpo_pointer_icd
 from common import tables
 
-SCRIPTS = sorted(file.stem for file in Path(__file__).parents[1].glob("*.py"))
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-class Parrot(grpo_pointer_icd.Frozen):
-    """It runs its random model, which is never right, and then repeats the first demonstration's answer."""
-
-    def answer(self, prompts):
-        super().answer(prompts)
-        return [rows[0].answers[0] for rows in prompts]
-
-
-@pytest.fixture(params=SCRIPTS)
-def job(request, small, monkeypatch):
-    """A script and its arguments, with a reward that differs between the outputs of a random model."""
-    script, (model, flags) = importlib.import_module(request.param), small[request.param]
-    monkeypatch.setattr(grpo_multiturn_sql, "env_step", lambda args, db, text, turn: script.Outcome(answer=text))
-    monkeypatch.setattr(grpo_multiturn_sql, "compute_reward", lambda args, task, answer: float(len(answer)))
-    monkeypatch.setattr(grpo_pointer_icd, "Frozen", Parrot)
-    Path("toy.py").write_text("def compute_reward(task, query):\n    return len(query) / 100, {}\n")
-    flags += ["--reward-file=toy.py"] if request.param == "ppo_text2sql" else []
-    flags += ["--dropout=0"] if request.param == "grpo_rec" else []
-    args = script.parse_args([*flags, "--sft-steps=2", "--sft-batch-size=2", "--total-steps=2", "--kl-coef=0.1"])
-    return script, replace(args, model=model, precision="fp32", run_dir="cpu")
+@pytest.fixture(params=toy_jobs.FLAGS)
+def job(request, tmp_path, monkeypatch):
+    """A script and its arguments. The toy jobs need no download."""
+    script = toy_jobs.set_up(request.param, tmp_path, monkeypatch)
+    flags = ["--dropout=0"] if request.param == "grpo_rec" else []
+    return script, toy_jobs.make_args(script, *flags, "--sft-steps=2", "--total-steps=2", "--run-dir=cpu")
 
 
 def assert_same_metrics(args, expected):

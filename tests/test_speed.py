@@ -5,21 +5,22 @@ import pytest
 import torch
 
 import grpo_multiturn_sql as script
-from benchmark import speed, speed_grpo, speed_plain, speed_study
+from benchmark import random_model, sampler_pass, speed, speed_grpo, speed_plain, speed_study
 from common import tables
 
 
 def test_the_ratio_is_the_median_over_steps_against_the_fastest_peer():
-    times = {"cleantune": [1, 2, 10], speed_grpo.NO_CHECKPOINTING: [1, 2, 4], "trl a": [9, 9, 9], "trl b": [3, 8, 20]}
+    times = {"cleantune": [1, 2, 10], "trl a": [9, 9, 9], "trl b": [3, 8, 20]}
     sides = {side: {"seconds": seconds} for side, seconds in times.items()}
     assert speed.compare(sides) == ("trl b", 3)
-    assert speed.compare(sides, speed_grpo.NO_CHECKPOINTING) == ("trl b", 4)
+    assert speed.compare(sides, "trl a") == ("trl b", 8 / 9)
 
 
-@pytest.mark.parametrize("row", ["multiturn", "ppo"])
+@pytest.mark.parametrize("row", ["multiturn", "real", "ppo"])
 def test_our_side_takes_its_turns(row, tiny_models, tiny_seq2seq):
     module, make_job = speed.ROWS[row]
     job = make_job(tiny_seq2seq["t5"] if row == "ppo" else tiny_models["llama"], 4, 3)
+    job["args"] |= {"max_turn_tokens": 2} if row == "real" else {}
     result = speed.race(module, {"cleantune": sys.executable}, job, steps=2)["cleantune"]
     assert len(result["seconds"]) == 2 and result["peak_gb"] > 0
 
@@ -56,8 +57,14 @@ def test_a_plain_stand_in_gives_the_same_gradient(tiny_models, part):
         torch.testing.assert_close(gradient(), fast, atol=1e-4, rtol=1e-4)
 
 
-def test_the_study_runs_a_case_and_refuses_an_unknown_one(tiny_models, tmp_path):
-    speed_study.main(speed_study.Settings(("without the shared sampler",), tiny_models["llama"], 1, 2, tmp_path))
+def test_a_pass_of_the_sampler_can_be_timed(capsys):
+    sampler_pass.main(groups=2, prompt_tokens=(20,))
+    assert float(capsys.readouterr().out.split()[-2]) > 0
+
+
+def test_the_study_runs_a_case_and_refuses_an_unknown_one(tmp_path):
+    model = random_model.save(tmp_path / "model", random_model.NO_SIZE | {"vocab_size": 300, "num_hidden_layers": 1})
+    speed_study.main(speed_study.Settings(("without the shared sampler",), model, 1, 2, tmp_path))
     saved = tables.read_object(tmp_path / f"speed_study_{speed.PRECISION}.json")
     assert len(saved["without the shared sampler"]["seconds"]) == 1
     with pytest.raises(SystemExit, match="groups of 32"):
