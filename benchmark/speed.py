@@ -6,7 +6,7 @@
 
 Each side runs in its own process, so that its peak memory is its own, and they take turns a step at a time. All get
 the same model, prompts and group size, and make the same number of updates. Except in the row of real work, they write
-exactly --new-tokens tokens, and the reward alternates between 0 and 1, so that none is skipped for want of an advantage.
+exactly --new-tokens tokens, and the reward alternates between 0 and 1, so none is skipped for want of an advantage.
 """
 
 import itertools
