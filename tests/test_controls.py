@@ -49,7 +49,7 @@ def test_a_demo_gets_a_control_with_more_supervised_steps_and_no_rl(tmp_path, mo
     run, control = tmp_path / "grpo_rec-4", tmp_path / "grpo_rec-4-control"
     steps = 3 + controls.extra_steps(controls.read_lines(run / "metrics.jsonl"))
     assert [line["step"] for line in controls.read_lines(control / "metrics.jsonl")] == list(range(1 - steps, 1))
-    changed = {"sft_steps": steps, "total_steps": 0, "run_dir": str(control)}
+    changed = {"sft_steps": steps, "total_steps": 0, "rl_share": 0, "run_dir": str(control)}
     before, after = (controls.read_object(folder / "config.json")["args"] for folder in (run, control))
     assert after == before | changed and after["seed"] == 4
     assert controls.read_object(tmp_path / "table.json")["grpo_rec"]["sft_steps"] == {"sft": [3], "control": [steps]}

@@ -65,7 +65,7 @@ def test_three_rows_are_enough(args, db):
 def test_a_long_prompt_is_skipped_in_training_and_scores_zero(args, db, monkeypatch, capsys, overlap):
     monkeypatch.setattr(script, "env_step", lambda *_: Outcome(answer="SELECT 1"))
     data = str(write_questions(db.parent / "q.json", [("Short?", "SELECT 1"), ("Long? " * 99, "SELECT 1")]))
-    args = replace(args, data=data, eval_data=data, val_size=0, max_episode_tokens=150)
+    args = replace(args, data=data, eval_data=data, val_size=0, max_episode_tokens=150, twins=0)
     results = script.main(args)
     assert "1 training questions (1 more are too long)" in capsys.readouterr().out
     assert (results["n"], results["scores"]["rl"], results["details"]["rl"]["too_long"]) == (2, 0.5, 1)
@@ -110,7 +110,7 @@ def test_a_reward_can_read_the_episode_and_accuracy_still_comes_from_the_match(a
     monkeypatch.setattr(script, "episode_reward", lambda args, episode: 10 - len(episode.outcomes))
     data = str(write_questions(db.parent / "q.json", [("One?", "SELECT 1")]))
     args = replace(args, data=data, eval_data=data, val_size=0, total_steps=2, group_size=8, max_turn_tokens=1)
-    script.main(args)
+    script.main(replace(args, twins=0))
     for row in metrics(args)[1:]:
         assert 0 < row["charts/accuracy"] == row["charts/turns"] - 1 == 9 - row["charts/reward"] < 1
         episodes = [each for each in read_lines(args, "episodes.jsonl") if each["step"] == row["step"]]

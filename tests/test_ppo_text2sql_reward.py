@@ -17,8 +17,8 @@ from ppo_text2sql import Args
 GOLD = "SELECT name FROM pet WHERE age > 3 ORDER BY name"  # Dot, Gumdrop, Tom
 QUERIES = {
     "match": [GOLD, "SELECT name FROM pet WHERE age >= 4 ORDER BY 1"],
-    "some_rows": ["SELECT 'Tom'", "SELECT name FROM pet", GOLD + " DESC", "SELECT a.name FROM pet a, pet b, pet c"],
-    "wrong_rows": ["SELECT 1", GOLD.replace("3", "99"), "SELECT 'x; drop'"],
+    "some_rows": [GOLD + " LIMIT 1", "SELECT name FROM pet", GOLD + " DESC", "SELECT a.name FROM pet a, pet b, pet c"],
+    "wrong_rows": ["SELECT 1", "SELECT 'Tom'", GOLD.replace("3", "99"), "SELECT 'x; drop'"],
     "unknown_name": ["SELECT x", GOLD.replace("pet", "cat"), "SELECT name FROM pet, owner", "SELECT replace(x, 1, 2)"],
     "syntax_error": ["", "the answer", GOLD + " DESC DESC", "SELECT 1; SELECT 2", "(" * 5000, "SELECT 'open"],
     "write": ["DELETE FROM pet", "drop table cat", "SELECT 1; DROP TABLE pet", "WITH a AS (SELECT 1) DELETE FROM pet"],
@@ -135,6 +135,6 @@ def test_the_model_can_write_any_operator_also_after_saving(tiny_seq2seq, tmp_pa
 
 def test_a_gold_query_that_the_tokenizer_changes_is_not_taught(tiny_seq2seq, db):
     tokenizer, _ = sql_vocabulary.load_tokenizer(tiny_seq2seq["t5"])
-    tasks = [Task("?", db, gold) for gold in ("SELECT 1 < 2", "SELECT '猫'", "SELECT 1" + " + 1" * 200)]
+    tasks = [Task("?", db, f"{gold} FROM pet") for gold in ("SELECT 1 < 2", "SELECT '猫'", "SELECT 1" + " + 1" * 200)]
     golds = script.make_targets(Args(), tokenizer, tasks)
-    assert list(golds) == tasks[:1] and tokenizer.decode(golds[tasks[0]].actions) == "SELECT 1 < 2</s>"
+    assert list(golds) == tasks[:1] and tokenizer.decode(golds[tasks[0]].actions) == "SELECT 1 < 2 FROM pet</s>"

@@ -91,8 +91,9 @@ def test_three_rows_are_enough(args, tmp_path):
 
 
 def test_a_long_prompt_is_skipped_in_training_and_scores_zero(args, tmp_path, capsys):
-    data = str(write_questions(tmp_path / "q.json", [("Short?", "SELECT 1"), ("Long? " * 99, "SELECT 1")]))
-    args = replace(args, data=data, eval_data=data, val_size=0, max_input_tokens=99, max_new_tokens=9, total_steps=0)
+    gold = "SELECT id FROM pet"
+    data = str(write_questions(tmp_path / "q.json", [("Short?", gold), ("Long? " * 99, gold)]))
+    args = replace(args, data=data, eval_data=data, val_size=0, max_input_tokens=99, max_new_tokens=12, total_steps=0)
     results = script.main(replace(args, sft_steps=30, sft_learning_rate=0.03))
     assert "1 training questions (1 more are too long)" in capsys.readouterr().out
     assert (results["n"], results["scores"]["rl"], results["details"]["rl"]["too_long"]) == (2, 0.5, 1)
