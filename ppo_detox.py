@@ -40,7 +40,7 @@ import wandb
 from torch import Tensor
 from torch.optim import Optimizer
 from tqdm import tqdm
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import ModelOutput
 
@@ -362,17 +362,22 @@ class Agent(torch.nn.Module):
         opening = [token for token in tokenizer(text_target="").input_ids[:-1] if token in tokenizer.all_special_ids]
         self.prefix = [policy.generation_config.decoder_start_token_id, *opening]
 
-    def encode(self, completions: list[Completion]) -> tuple[Tensor, Tensor]:
-        """The encoder's states and their mask, a row for each completion. Each distinct source runs once."""
+    def encode(self, completions: list[Completion]) -> tuple[Tensor, Tensor, EncoderDecoderCache]:
+        """The encoder's states, their mask and a decoder's cache, a row for each completion. A source runs once."""
         sources: dict[tuple[int, ...], int] = {}
         rows = [sources.setdefault(tuple(completion.source), len(sources)) for completion in completions]
         ids, mask = pad(list(sources), self.device), pad([[1] * len(source) for source in sources], self.device)
-        return self.policy.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state[rows], mask[rows]
+        states = self.policy.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
+        # One token through the decoder gives its keys and values of each source, so a group shares those too.
+        given = {"encoder_hidden_states": states, "encoder_attention_mask": mask, "use_cache": True}
+        shared = self.policy.get_decoder()(input_ids=ids[:, :1], **given).cache.cross_attention_cache
+        shared.batch_select_indices(torch.tensor(rows, device=self.device))
+        return states[rows], mask[rows], EncoderDecoderCache(DynamicCache(), shared)
 
-    def decode(self, states: Tensor, mask: Tensor, ids: Tensor, **caching: object) -> tuple[ModelOutput, Tensor]:
+    def decode(self, states: Tensor, mask: Tensor, cache: object, ids: Tensor) -> tuple[ModelOutput, Tensor]:
         """The model's output after each of `ids`, and the values there: [completions, tokens]."""
         source = {"encoder_outputs": BaseModelOutput(states), "attention_mask": mask}
-        output = self.policy(**source, decoder_input_ids=ids, output_hidden_states=True, **caching)
+        output = self.policy(**source, decoder_input_ids=ids, output_hidden_states=True, cache=cache, use_cache=True)
         hidden = output.decoder_hidden_states[-1].float()  # normalised next, as its scale differs between models
         with torch.autocast(self.device.type, enabled=False):
             return output, self.value_head(torch.nn.functional.layer_norm(hidden, hidden.shape[-1:]))[..., 0]
@@ -399,17 +404,17 @@ def rollout(args: Args, agent: Agent, completions: list[Completion], temperature
     fit = [row for row, completion in enumerate(completions) if len(completion.source) <= args.max_input_tokens]
     for rows in tqdm(split_by_tokens(completions, fit, args.rollout_tokens), "sampling", delay=30, leave=False):
         batch, running = [completions[row] for row in rows], list(range(len(rows)))
-        ids, cache = torch.tensor([agent.prefix] * len(batch), device=agent.device), None
+        ids = torch.tensor([agent.prefix] * len(batch), device=agent.device)
         with agent.autocast():
-            states, mask = agent.encode(batch)
+            states, mask, cache = agent.encode(batch)
             while running:
-                output, values = agent.decode(states, mask, ids, cache=cache, use_cache=True)
+                output, values = agent.decode(states, mask, cache, ids)
                 logprobs = (output["logits"][:, -1].float() / (temperature or 1.0)).log_softmax(dim=1)
                 probs = logprobs.exp()
                 entropies = -(probs * logprobs).sum(dim=1)
                 if entropies.isnan().any():
                     sys.exit(DIVERGED)
-                ids, cache = sample(args, probs) if temperature else probs.argmax(dim=1, keepdim=True), output["cache"]
+                ids = sample(args, probs) if temperature else probs.argmax(dim=1, keepdim=True)
                 tokens, chosen = ids[:, 0].tolist(), logprobs.gather(1, ids)[:, 0].tolist()
                 for row in running:
                     batch[row].actions.append(tokens[row])
@@ -488,9 +493,11 @@ def action_logprobs(agent: Agent, batch: list[Completion], temperature: float) -
     ids = pad([agent.prefix + completion.actions for completion in batch], agent.device)
     real = pad([[True] * len(completion.actions) for completion in batch], agent.device)
     with agent.autocast():
-        output, values = agent.decode(*agent.encode(batch), ids[:, :-1], use_cache=False)
+        output, values = agent.decode(*agent.encode(batch), ids[:, :-1])
     first = len(agent.prefix) - 1  # the position that predicts the first action
-    logprobs = (output["logits"].float() / temperature).log_softmax(dim=2).gather(2, ids[:, 1:, None])[:, first:, 0]
+    rows = zip(output["logits"], ids[:, 1:, None], strict=True)  # a row at a time, or the softmax waits for memory
+    picked = [(logits.float() / temperature).log_softmax(dim=1).gather(1, tokens) for logits, tokens in rows]
+    logprobs = torch.stack(picked)[:, first:, 0]
     return logprobs * real, values[:, first:]
 
 
