@@ -31,8 +31,8 @@ class Call(NamedTuple):
 def _read_call(text: str, piece: re.Match) -> tuple[Call, int]:
     """The call that begins with that piece, and where to read on."""
     if piece["function"]:
-        arguments = dict(re.findall(r"(?s)<parameter=(\w+)>\n?(.*?)\n?</parameter>", piece["body"]))
-        return Call(piece["function"], arguments), piece.end()
+        pairs = re.findall(r"(?s)<parameter=(\w+)>\n?(.*?)\n?</parameter>", piece["body"])
+        return Call(piece["function"], dict(pairs)), piece.end()
     if piece[0] == "<tool_call>":  # a malformed one, unless a later piece is its body
         return Call(), piece.end()
     start = piece.end() if piece["tool"] else piece.start()

@@ -9,7 +9,7 @@ docs/runs.md lists the fields that go in and come out.
 import contextlib
 import random
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import transformers
@@ -61,8 +61,8 @@ def read_field(path: Path, *names: str) -> list[tuple[str, object]]:
 
 
 def write_queries(run: Trained, settings: Settings) -> list[dict]:
-    place = (settings.db_root, settings.db) if settings.db or settings.db_root else (run.args.db_root, run.args.db)
-    tasks = sql_tasks.load(settings.input, *place, labelled=False)
+    chosen = settings if settings.db or settings.db_root else run.args
+    tasks = sql_tasks.load(settings.input, chosen.db_root, chosen.db, labelled=False)
     replies, records = sql_replies.reply(run, tasks, settings.samples, settings.max_rows), []
     for task, (_, query, result) in zip(tasks, replies, strict=True):
         rows = [[cell.hex() if isinstance(cell, bytes) else cell for cell in row] for row in result.rows]
@@ -136,9 +136,9 @@ def predict(settings: Settings) -> list[dict]:
     makers = {"ppo_detox": rewrite, "grpo_rec": recommend, "grpo_pointer_icd": demonstrate}
     if settings.samples and run.kind in makers:
         raise ValueError("--samples votes by result, so it is for the SQL scripts' runs")
-    paths = {name: value.resolve() for name, value in vars(settings).items() if isinstance(value, Path)}
+    paths: dict = {name: value.resolve() for name, value in vars(settings).items() if isinstance(value, Path)}
     with contextlib.chdir(run.started_in if run.started_in.is_dir() else "."):  # for the run's own relative paths
-        return makers.get(run.kind, write_queries)(run, Settings(**vars(settings) | paths))
+        return makers.get(run.kind, write_queries)(run, replace(settings, **paths))
 
 
 def main(settings: Settings) -> None:
