@@ -39,8 +39,6 @@ def _implied_by_format_1(folder: Path, flags: dict) -> dict:
     implied: dict = {}
     if "max_turns" in flags:
         implied |= {"data": flags["data"] or str(Path(__file__).parent / "samples" / "sql"), "template_tools": False}
-    if "eval_beams" in flags:
-        implied["rl_share"] = 0.0
     if "sql_timeout" in flags:
         results = tables.read_object(folder / "results.json") if (folder / "results.json").exists() else {}
         implied |= {"split_by": "question", "score_rule": results.get("rule", "official")}

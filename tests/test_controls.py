@@ -41,6 +41,7 @@ def test_rl_s_lead_is_paired_by_example_and_averaged_over_seeds(tmp_path):
 def test_a_demo_gets_a_control_with_more_supervised_steps_and_no_rl(tmp_path, monkeypatch, capsys):
     shop = write_shop(tmp_path / "shop", [([n], n + 1) for n in range(5)])
     flags = [f"--data={shop}", "--sft-steps=3", "--total-steps=3", "--histories-per-step=2", "--device=cpu"]
+    flags += ["--rl-share=0.3"]
     monkeypatch.setitem(controls.DEMOS, "grpo_rec", flags)
     monkeypatch.setenv("PYTHONPATH", "")
     controls.main(Settings(("grpo_rec",), (4,), folder=tmp_path, output=tmp_path / "table.json"))

@@ -66,7 +66,7 @@ def args(tmp_path, monkeypatch):
 
 def test_the_tool_s_file_is_a_baseline_and_a_reward_that_teaches(args):
     assert fit_ranker.main(["ranker.json", "--data", args.data])["validation"]["score"] == 1
-    args = replace(args, ranker="ranker.json", reward_type="ranker", ranker_share=0.5, rl_share=0, sft_steps=0)
+    args = replace(args, ranker="ranker.json", reward_type="ranker", ranker_share=0.5, sft_steps=0)
     results = script.main(replace(args, total_steps=40, histories_per_step=16, learning_rate=1e-2))
     assert results["scores"]["ranker"] == 1 and results["scores"]["rl"] > results["scores"]["sft"] + 0.2
     assert "reward/ranker" in metrics(args)[-1]
@@ -82,10 +82,10 @@ def test_a_missing_or_wrong_file_is_named(args, catalogue):
         rec_ranker.load("other.json", catalogue, TRAIN)
 
 
-def test_by_default_rl_gets_the_last_rows_and_the_warm_start_the_others(args, monkeypatch):
+def test_with_a_share_rl_gets_the_last_rows_and_the_warm_start_the_others(args, monkeypatch):
     given, draw = {}, script.draw_rows
     monkeypatch.setattr(script, "draw_rows", lambda *each: given.update({each[4]: each[1]}) or draw(*each))
-    script.main(replace(args, sft_steps=1, total_steps=1, report=False))
+    script.main(replace(args, sft_steps=1, total_steps=1, rl_share=0.1, report=False))
     train = script.load_data(args).train
     assert given == {"sft": train[:-9], "rl": train[-9:]}
     assert {tuple(line["input"]) for line in read_lines(args, "episodes.jsonl")} == {
