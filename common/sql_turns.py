@@ -38,7 +38,8 @@ def _read_call(text: str, piece: re.Match) -> tuple[Call, int]:
     start = piece.end() if piece["tool"] else piece.start()
     try:
         body, end = DECODER.raw_decode(text, start)
-        body = {"name": piece["tool"], "arguments": body} if piece["tool"] else body
+        if piece["tool"]:
+            return Call(piece["tool"], {**body}), end
         arguments = body.get("arguments", body.get("parameters"))  # Llama's name for them
         arguments = DECODER.decode(arguments) if isinstance(arguments, str) else arguments
         return Call(body["name"], {**arguments}), end
