@@ -40,6 +40,7 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from common import files, model_fit, results, rewards, run_folder, sql, sql_draws, sql_lessons, sql_scores, sql_tasks
+from common.cpu_attention import use_if_faster
 from common.packed_row import PackedRow, check_model
 from common.sql_chat import Chat
 from common.sql_episodes import Episode, Outcome
@@ -75,8 +76,8 @@ class Args:
     """show only these tables in the prompt"""
     schema_notes: str | None = None
     """a text file to show after the schema"""
-    schema_style: Literal["schema", "tables"] = "schema"
-    """show each column with its type, keys and comment, or only its name, which takes a third of the tokens"""
+    schema_style: Literal["schema", "words"] = "schema"
+    """show each column with its type, keys and comment, or only its name in lower case, as the lessons then spell it"""
     schema_values: int = 0
     """example values to show for each column"""
     keep_empty_gold: bool = False
@@ -536,12 +537,13 @@ def load_sampler(args: Args, source: str | Path, policy: PreTrainedModel | None 
     sampler = load_model(source, *choose_hardware(args))
     if policy:
         copy_weights(policy, sampler)
-    return sampler
+    return use_if_faster(sampler, sampler.dtype)
 
 
 def load_policy(args: Args, source: str | Path, saved: dict) -> tuple[PreTrainedModel, Optimizer]:
     """A model to train and its optimiser: new, or as a checkpoint has `saved` them."""
-    policy = load_model(source, choose_hardware(args)[0], torch.float32)
+    device, dtype = choose_hardware(args)
+    policy = use_if_faster(load_model(source, device, torch.float32), dtype)
     for table in policy.get_input_embeddings(), policy.get_output_embeddings():
         table.requires_grad_(not args.freeze_embeddings)
     if args.lora_rank:
@@ -706,7 +708,7 @@ def demonstrate(args: Args, chat: Chat, lesson: sql_lessons.Lesson, task: Task, 
 
 def warm_start(args: Args, run: Run, chat: Chat, train: list[Task], val: list[Task]) -> dict[str, float]:
     """Supervised steps, saved to sft/. They count up to step 0, whose metrics are returned, to log with validation."""
-    course = sql_lessons.Course(train, args.sft_lessons, args.max_rows)
+    course = sql_lessons.Course(train, args.sft_lessons, args.max_rows, lower_case=args.schema_style == "words")
     policy, optimizer = load_policy(args, args.model, run.saved)
     optimizer.param_groups[0]["betas"] = 0.5, 0.9  # so few steps learn more with a short memory
     metrics = {}

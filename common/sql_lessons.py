@@ -80,8 +80,8 @@ def corrupt(db: Path, query: str, question: str, rng: random.Random) -> str:
 class Course:
     """Every batch has the same lessons, or the chance of a first call would swing with the last few batches."""
 
-    def __init__(self, tasks: list[Task], lessons: Sequence[Lesson], max_rows: int) -> None:
-        self.tasks, self.lessons, self.max_rows = tasks, lessons or DEFAULT, max_rows
+    def __init__(self, tasks: list[Task], lessons: Sequence[Lesson], max_rows: int, lower_case: bool = False) -> None:
+        self.tasks, self.lessons, self.max_rows, self.lower_case = tasks, lessons or DEFAULT, max_rows, lower_case
         wants_looks = not {"look", "guided"}.isdisjoint(self.lessons)
         self.can_look = [task for task in tqdm(tasks, "lessons", delay=5) if wants_looks and self.look(task, task.gold)]
         # Beside looks, an answer with no look must need none, or the model would learn to make values up.
@@ -106,6 +106,7 @@ class Course:
 
     def turns(self, lesson: Lesson, task: Task, rng: random.Random) -> list[Turn]:
         gold = sql_rewrite.tidy(task.db, task.gold, sql.columns(task.db))
+        gold = sql.lower(gold) if self.lower_case else gold
         query = None
         if lesson in ("look", "guided"):
             query = self.look(task, gold)

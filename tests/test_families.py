@@ -12,7 +12,7 @@ from run_helpers import metrics
 
 import grpo_multiturn_sql as script
 import grpo_rec
-from common import model_fit
+from common import cpu_attention, model_fit
 from common.rec_trie import build_trie
 from common.sql_tasks import Task
 from common.sql_turns import Call, read_turn
@@ -49,6 +49,29 @@ def test_sampler_and_trainer_give_the_model_s_own_logprobs_past_its_window(args,
         expected = [logprobs[at - 1, episode.ids[at]].item() for at in episode.actions]
         assert episode.logprobs == pytest.approx(expected, abs=1e-4)
         assert trained[: len(expected)].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_cpu_s_own_attention_gives_the_same_logprobs_and_gradients(family, args, monkeypatch):
+    monkeypatch.setattr(cpu_attention, "BLOCK", 5)
+    monkeypatch.setattr(script, "env_step", lambda *given: Outcome("rows" if given[-1] < 2 else None))
+    plain, model = (script.load_sampler(args, args.model) for _ in range(2))
+    own = plain.config._attn_implementation
+    assert cpu_attention.use_if_faster(model, torch.float32).config._attn_implementation == own
+    chosen = cpu_attention.use_if_faster(model, torch.bfloat16).config._attn_implementation
+    assert chosen == ("eager" if family == "gemma2" else cpu_attention.NAME)
+    chat = script.load_chat(replace(args, template_tools=False))
+    episodes = [script.start_episode(args, chat, Task(text, None, "")) for text in ["A?", "A?", "Bb b?"]]
+    script.rollout(args, model, chat, episodes, 1.0)
+    expected, got = (script.action_logprobs(args, each, episodes, 1.0) for each in (plain, model))
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+    assert episodes[2].logprobs == pytest.approx(expected[2, : len(episodes[2].actions)].tolist(), abs=1e-4)
+    (expected.sum() + got.sum()).backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-3, rtol=1e-3)
+
+    padded = {"input_ids": torch.tensor([[0, 0, 7, 8, 9, 7, 9], [9, 8, 7, 8, 9, 7, 8]])}
+    padded["attention_mask"] = padded["input_ids"] > 0
+    torch.testing.assert_close(model(**padded).logits[:, -1], plain(**padded).logits[:, -1], atol=1e-4, rtol=0)
 
 
 def test_it_trains_from_end_to_end(args, db, tmp_path, monkeypatch):

@@ -122,7 +122,7 @@ def test_a_long_warm_start_validates_saves_and_resumes(args, monkeypatch):
 
 
 def test_frozen_embeddings_stay_and_the_compact_schema_has_names_alone(args, toy_task):
-    args = replace(args, freeze_embeddings=True, schema_style="tables", sft_steps=2, group_size=8)
+    args = replace(args, freeze_embeddings=True, schema_style="words", sft_steps=2, group_size=8)
     script.main(args)
     before, after = (load_file(f"{folder}/model.safetensors") for folder in (args.model, f"{args.run_dir}/model"))
     same = {name for name in before if torch.equal(before[name].float(), after[name])}

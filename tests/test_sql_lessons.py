@@ -85,6 +85,12 @@ def test_data_with_nothing_to_look_up_is_taught_its_answers(db, capsys):
     assert "teaches no look" in capsys.readouterr().err
 
 
+def test_lessons_for_a_schema_in_lower_case_keep_the_case_of_values(db):
+    tasks = [Task("Who is in Lima?", db, "SELECT Name FROM Owner WHERE City = 'Lima'")]
+    ((*_, turns),) = sql_lessons.Course(tasks, ["answer"], 50, lower_case=True).batch(1, 1, "")
+    assert turns == [("<answer>select name from owner where city = 'Lima'</answer>", "")]
+
+
 def test_demonstrations_equal_the_template_and_teach_only_good_turns(course):
     chat = script.Chat(TOKENIZER, script.SYSTEM_PROMPT)
     for lesson, task, turns in course.batch(1, 40, "seed"):

@@ -41,7 +41,7 @@ def base(tmp_path_factory):
     args = script.Args(
         str(write_questions(folder / "q.json")), model=str(folder / "model"), run_dir=str(folder / "run")
     )
-    args = replace(args, system_prompt="Go.", template_tools=False, schema_style="tables", max_episode_tokens=512)
+    args = replace(args, system_prompt="Go.", template_tools=False, schema_style="words", max_episode_tokens=512)
     args = replace(args, device="cpu", precision="fp32", sft_steps=0, val_size=0, max_turn_tokens=3, temperature=0.8)
     return replace(args, total_steps=3, questions_per_step=2, group_size=12, learning_rate=3e-3, importance_cap=2.0)
 
