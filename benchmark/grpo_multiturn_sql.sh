@@ -19,7 +19,7 @@ speed=(--micro-batch-tokens 600 --rollout-tokens 24576 --no-activation-checkpoin
 # Lessons in retrying on the same databases, and then GRPO on the other fifth.
 "$python" grpo_multiturn_sql.py "${prompt[@]}" "${episode[@]}" "${training[@]}" "${speed[@]}" --run-dir "$run" \
     --model "$start/sft" --no-eval-base --eval-every 0 \
-    --sft-lessons answer retry --sft-steps 48 --sft-batch-size 24 --sft-learning-rate 2e-4 \
+    --sft-lessons answer retry --sft-steps 48 --sft-batch-size 24 --sft-learning-rate 2.5e-4 \
     --total-steps 40 --decay-steps 40 --questions-per-step 16 --min-groups 4 --learning-rate 1e-4 "$@"
 
 "$python" -m benchmark.controls --runs "$run"

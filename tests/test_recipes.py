@@ -1,4 +1,4 @@
-"""The PPO scripts' recipes in benchmark/: their commands are ones that the scripts and tools accept."""
+"""The recipes in benchmark/: their commands are ones that the scripts and tools accept."""
 
 import gzip
 import json
@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import tyro
 
+import grpo_multiturn_sql
 import ppo_detox
 import ppo_text2sql
 from benchmark import detox_bars
@@ -40,6 +41,18 @@ def checked(script, command):
     args = script.parse_args(command[1:])
     script.check_args(args)
     return args
+
+
+def test_the_main_recipe_keeps_the_same_databases_from_both_warm_starts_and_votes_with_its_own_episodes(commands):
+    start, run, control, *votes = commands("grpo_multiturn_sql.sh")
+    start, run, *votes = (checked(grpo_multiturn_sql, command) for command in (start, run, *votes))
+    assert run.model == f"{start.run_dir}/sft" and control[-1] == run.run_dir and not start.report
+    for name in "data", "data_seed", "val_size", "rl_share", "schema_style", "system_prompt":
+        assert getattr(start, name) == getattr(run, name)
+    assert [vote.model for vote in votes] == ["runs/spider/sft", "runs/spider-control/sft", "runs/spider/model"]
+    assert len({vote.run_dir for vote in votes}) == 3
+    for name in "schema_style", "system_prompt", "check_answers", "max_turns", "final_summary", "max_turn_tokens":
+        assert {getattr(vote, name) for vote in votes} == {getattr(run, name)}
 
 
 def test_the_detox_recipe_fits_the_judges_that_it_uses(commands):
