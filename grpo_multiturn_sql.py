@@ -366,21 +366,22 @@ def rollout(args: Args, model: PreTrainedModel, chat: Chat, episodes: list[Episo
         if waiting and row.size + growth * len(running) <= half:
             running += waiting.pop()
 
-        # Sample one token for each episode.
+        # Sample one token for each episode. Those that are alike so far share one distribution.
         inputs, paths = row.pack([episode.ids for episode in running])
-        last = torch.tensor([path[-1] for path in paths], device=model.device)
+        distinct = np.unique([path[-1] for path in paths], return_inverse=True)
+        last, rows = (torch.tensor(each, device=model.device) for each in distinct)
         logits = model(**inputs, cache=row.cache, use_cache=True, logits_to_keep=last).logits[0]
-        logprobs = (logits.float() / (temperature or 1.0)).log_softmax(dim=1)  # [running, vocabulary]
+        logprobs = (logits.float() / (temperature or 1.0)).log_softmax(dim=1)  # [distinct, vocabulary]
         probs = logprobs.exp()
         if temperature:  # by the inverse CDF, which takes one random number a row where multinomial takes one a token
-            cdf = probs.cumsum(dim=1)
+            cdf = probs.cumsum(dim=1)[rows]
             tokens = torch.searchsorted(cdf, (1 - torch.rand(len(cdf), 1).to(cdf.device)) * cdf[:, -1:])
         else:
-            tokens = logprobs.argmax(dim=1, keepdim=True)
-        entropies = (-(probs * logprobs.clamp(min=-1e4)).sum(dim=1)).tolist()
+            tokens = logprobs.argmax(dim=1, keepdim=True)[rows]
+        entropies = (-(probs * logprobs.clamp(min=-1e4)).sum(dim=1))[rows].tolist()
         if np.isnan(entropies).any():
             sys.exit(DIVERGED)
-        chosen, ended = logprobs.gather(1, tokens)[:, 0].tolist(), []
+        chosen, ended = logprobs[rows, tokens[:, 0]].tolist(), []
         for episode, token, logprob, entropy in zip(running, tokens[:, 0].tolist(), chosen, entropies, strict=True):
             episode.add_action(token, logprob, entropy)
             limit = min(episode.turn_start + args.max_turn_tokens, args.max_episode_tokens)
