@@ -44,7 +44,6 @@ from common.cpu_attention import use_if_faster
 from common.packed_row import PackedRow, check_model
 from common.sql_chat import Chat
 from common.sql_episodes import Episode, Outcome
-from common.sql_hints import hint
 from common.sql_tasks import Task
 from common.sql_turns import read_turn, tool_response
 
@@ -142,8 +141,6 @@ class Args:
     """turns before the last request for an answer (0: no tool, it is asked for its answer at once)"""
     final_summary: bool = True
     """make that request, as one more turn; without it, the last of --max-turns must be the answer"""
-    check_answers: bool = False
-    """before the last turn, send an answer that fails to run back with its error; errors then name what is nearest"""
     max_turn_tokens: int = 160
     """tokens that the model may write in a turn"""
     max_episode_tokens: int = 4096
@@ -235,8 +232,6 @@ def check_args(args: Args) -> None:
         raise ValueError("--min-groups must be at most --questions-per-step, and --rl-share below 1")
     if args.max_turns == 0 and not args.final_summary:
         raise ValueError("--max-turns 0 leaves the model no turn unless --final-summary is on")
-    if "retry" in args.sft_lessons and not args.check_answers:
-        raise ValueError("the retry lesson needs --check-answers")
     run_folder.check_flags(asdict(args))
     choose_hardware(args)
     if os.environ.get("WORLD_SIZE", "1") != "1" and not torch.distributed.is_initialized():
@@ -260,8 +255,8 @@ def load_chat(args: Args) -> Chat:
 
 def make_prompt(args: Args, task: Task) -> str:
     """The first user message. The question comes last, so that the prompts of one database share a prefix."""
-    evidence = f"Hint: {task.evidence}\n\n" if task.evidence else ""
-    prompt = f"Schema:\n{task.schema}\n\n{evidence}Question: {task.question}"
+    hint = f"Hint: {task.evidence}\n\n" if task.evidence else ""
+    prompt = f"Schema:\n{task.schema}\n\n{hint}Question: {task.question}"
     return prompt if args.max_turns else f"{prompt}\n{FINAL_REQUEST}"
 
 
@@ -288,21 +283,15 @@ def env_step(args: Args, db: Path, text: str, turn: int) -> Outcome:
     """React to the text of the model's turn, counted from 1."""
     answer, call = read_turn(text)
     is_last_turn = turn >= args.max_turns + int(args.final_summary)
-    if is_last_turn or not (call or (answer and args.check_answers)):
+    if call is None or is_last_turn:
         return Outcome(answer=answer)
 
-    query = call.arguments.get("sql_query") if call and call.name == "execute_sql" else answer
+    query = call.arguments.get("sql_query") if call.name == "execute_sql" else None
     if isinstance(query, str):
-        result = sql.execute(db, query, timeout=args.sql_timeout, max_rows=args.max_rows, strict=not answer).checked()
+        result = sql.execute(db, query, timeout=args.sql_timeout, max_rows=args.max_rows, strict=True).checked()
     else:
         query, result = None, sql.Result(error=BAD_CALL)
-    if answer and not result.error:
-        return Outcome(answer=answer)
-    shown = sql.result_text(result, args.max_chars)
-    if args.check_answers and query and result.error:
-        advice = hint(db, query, result.error, args.tables)
-        shown = f"{shown}\n{sql.lower(advice) if args.schema_style == 'words' else advice}".strip()
-    observation = tool_response(shown)
+    observation = tool_response(sql.result_text(result, args.max_chars))
     if turn == args.max_turns:
         observation += f"\n{FINAL_REQUEST}"
     return Outcome(observation, query=query, error=result.error)

@@ -8,23 +8,21 @@ start="${START_DIR:-runs/spider-start}"
 run="${RUN_DIR:-runs/spider}"
 
 prompt=(--data "$spider" --schema-style words --system-prompt "Answer with one SQLite query." --sql-timeout 5)
-episode=(--check-answers --max-turns 3 --no-final-summary --max-turn-tokens 100 --temperature 0.8)
-training=(--val-size 500 --rl-share 0.2 --freeze-embeddings)
-speed=(--micro-batch-tokens 600 --rollout-tokens 24576 --no-activation-checkpointing)
+sampling=(--max-turn-tokens 100 --rollout-tokens 16384)
+training=(--val-size 500 --rl-share 0.2 --freeze-embeddings --micro-batch-tokens 600 --no-activation-checkpointing)
 
-# Direct answers, on four fifths of the training databases.
-"$python" grpo_multiturn_sql.py "${prompt[@]}" "${training[@]}" "${speed[@]}" --run-dir "$start" --no-report \
-    --sft-lessons answer --sft-steps 350 --sft-batch-size 32 --sft-learning-rate 5e-4 --total-steps 0
+# The warm start, on four fifths of the training databases.
+"$python" grpo_multiturn_sql.py "${prompt[@]}" "${training[@]}" --run-dir "$start" --no-report --total-steps 0 \
+    --sft-lessons answer --sft-steps 350 --sft-batch-size 32 --sft-learning-rate 5e-4 --rollout-tokens 24576
 
-# Lessons in retrying on the same databases, and then GRPO on the other fifth.
-"$python" grpo_multiturn_sql.py "${prompt[@]}" "${episode[@]}" "${training[@]}" "${speed[@]}" --run-dir "$run" \
-    --model "$start/sft" --no-eval-base --eval-every 0 \
-    --sft-lessons answer retry --sft-steps 48 --sft-batch-size 24 --sft-learning-rate 2.5e-4 \
-    --total-steps 40 --decay-steps 40 --questions-per-step 16 --min-groups 4 --learning-rate 1e-4 "$@"
+# GRPO, on the other fifth. Only its control reads --sft-learning-rate.
+"$python" grpo_multiturn_sql.py "${prompt[@]}" "${training[@]}" "${sampling[@]}" --run-dir "$run" \
+    --model "$start/sft" --sft-steps 0 --sft-learning-rate 2.5e-4 --eval-every 0 --total-steps 84 --decay-steps 84 \
+    --questions-per-step 16 --group-size 8 --min-groups 4 --temperature 1.2 --learning-rate 1e-4 "$@"
 
 "$python" -m benchmark.controls --runs "$run"
 
 for model in "$run/sft" "$run-control/sft" "$run/model"; do
-    "$python" grpo_multiturn_sql.py "${prompt[@]}" "${episode[@]}" --rollout-tokens 16384 \
-        --model "$model" --eval-only --eval-samples 8 --run-dir "${model%/*}-vote-${model##*/}"
+    "$python" grpo_multiturn_sql.py "${prompt[@]}" "${sampling[@]}" --model "$model" \
+        --eval-only --eval-samples 8 --run-dir "${model%/*}-vote-${model##*/}"
 done

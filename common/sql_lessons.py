@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from sqlglot import exp
 from tqdm import tqdm
 
-from common import sql, sql_mistakes, sql_rewrite, sql_tasks
+from common import sql, sql_rewrite, sql_tasks
 from common.sql_tasks import Task
 
 Lesson = Literal[
@@ -21,7 +21,6 @@ Lesson = Literal[
     "guided",  # the same, but the call is opened for the model: it learns how to look, and is not told when
     "forced",  # answer when told that no call is allowed
     "repair",  # answer after a failed call, which is not imitated
-    "retry",  # the same after a failed answer, where answers are checked
 ]
 DEFAULT: tuple[Lesson, ...] = ("answer", "look", "answer", "guided", "forced", "guided", "answer", "guided")
 
@@ -66,6 +65,18 @@ def is_spelled(task: Task) -> bool:
     return all(re.search(pattern, prompt) for pattern in patterns)
 
 
+def corrupt(db: Path, query: str, question: str, rng: random.Random) -> str:
+    """The query with a small model's commonest mistake, which SQLite refuses: a name made up from the question."""
+    words = re.findall(r"[a-z]{3,}", question.lower()) or ["name"]
+    for _ in range(20):
+        tree = sql_rewrite.parse(query)
+        if names := list(tree.find_all(exp.Column, exp.Table)):
+            rng.choice(names).set("this", exp.to_identifier(rng.choice(words)))
+            if sql.execute(db, tree.sql("sqlite"), timeout=1, max_rows=1).error:
+                return tree.sql("sqlite")
+    return "SELECT " + query  # always a syntax error
+
+
 class Course:
     """Every batch has the same lessons, or the chance of a first call would swing with the last few batches."""
 
@@ -99,14 +110,11 @@ class Course:
         query = None
         if lesson in ("look", "guided"):
             query = self.look(task, gold)
-        elif lesson in ("repair", "retry"):
-            query = sql_mistakes.corrupt(task.db, gold, task.question, rng)
+        elif lesson == "repair":
+            query = corrupt(task.db, gold, task.question, rng)
         answer = Turn(f"<answer>{gold}</answer>")
         if not query:
             return [answer]
-        query = sql.lower(query) if self.lower_case else query
-        if lesson == "retry":
-            return [Turn(f"<answer>{query}</answer>", given=f"<answer>{query}</answer>"), answer]
         body = json.dumps({"name": "execute_sql", "arguments": {"sql_query": query}}, ensure_ascii=False)
         call = f"<tool_call>{body}</tool_call>"
         given = {"look": "", "guided": "<tool_call>", "repair": call}[lesson]

@@ -19,10 +19,6 @@ def parse(query: str) -> exp.Expr:
         return exp.Select()
 
 
-def write(tree: exp.Expr) -> str:
-    return re.sub(r"\bNOT ([\w.]+) (IN|LIKE) ", r"\1 NOT \2 ", tree.sql("sqlite"))  # sqlglot puts NOT first
-
-
 def find_clauses(query: str) -> set[type]:
     tree = parse(query)
     return {clause for clause in CLAUSES if tree.find(clause)}
@@ -52,5 +48,5 @@ def tidy(db: Path, gold: str, schema: dict[str, list[str]]) -> str:
         for table in [] if self_join else sources:
             table.set("this", exp.to_identifier(real[table.alias_or_name.lower()]))
             table.set("alias", None)
-    query = write(tree)
+    query = re.sub(r"\bNOT ([\w.]+) (IN|LIKE) ", r"\1 NOT \2 ", tree.sql("sqlite"))  # sqlglot puts NOT first
     return query if sql.match(db, gold, query, rule="spider_keep_distinct") else sql.clean(gold)

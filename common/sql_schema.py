@@ -30,18 +30,6 @@ def columns(db: str | Path) -> dict[str, list[str]]:
     return found
 
 
-def foreign_keys(db: str | Path) -> list[tuple[tuple[str, str], tuple[str, str]]]:
-    """Each key of one column whose two ends exist, as (table, column) and the (table, column) that it refers to."""
-    query = """SELECT child.name, source.name, parent.name, target.name
-               FROM sqlite_master child, pragma_foreign_key_list(child.name) link, sqlite_master parent,
-                    pragma_table_info(child.name) source, pragma_table_info(parent.name) target
-               WHERE child.type = 'table' AND parent.type = 'table' AND parent.name = link."table" COLLATE NOCASE
-                 AND source.name = link."from" COLLATE NOCASE
-                 AND coalesce(target.name = link."to" COLLATE NOCASE, target.pk = link.seq + 1)
-               GROUP BY child.rowid, link.id HAVING count(*) = 1"""
-    return [((child, source), (parent, target)) for child, source, parent, target in _read(db, query)]
-
-
 def lower(text: str) -> str:
     """Lower the letters whose case SQLite ignores: A to Z, outside quotes."""
     return re.sub(f"({QUOTED})|[A-Z]", lambda found: found[1] or found[0].lower(), text)

@@ -43,7 +43,7 @@ def checked(script, command):
     return args
 
 
-def test_the_main_recipe_keeps_the_same_databases_from_both_warm_starts_and_votes_with_its_own_episodes(commands):
+def test_the_main_recipe_keeps_the_same_databases_from_its_warm_start_and_votes_with_its_own_episodes(commands):
     start, run, control, *votes = commands("grpo_multiturn_sql.sh")
     start, run, *votes = (checked(grpo_multiturn_sql, command) for command in (start, run, *votes))
     assert run.model == f"{start.run_dir}/sft" and control[-1] == run.run_dir and not start.report
@@ -51,7 +51,7 @@ def test_the_main_recipe_keeps_the_same_databases_from_both_warm_starts_and_vote
         assert getattr(start, name) == getattr(run, name)
     assert [vote.model for vote in votes] == ["runs/spider/sft", "runs/spider-control/sft", "runs/spider/model"]
     assert len({vote.run_dir for vote in votes}) == 3
-    for name in "schema_style", "system_prompt", "check_answers", "max_turns", "final_summary", "max_turn_tokens":
+    for name in "schema_style", "system_prompt", "max_turns", "max_turn_tokens":
         assert {getattr(vote, name) for vote in votes} == {getattr(run, name)}
 
 

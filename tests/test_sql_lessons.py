@@ -8,7 +8,7 @@ import pytest
 from conftest import TOKENIZER, make_db, public_data
 
 import grpo_multiturn_sql as script
-from common import sql, sql_lessons, sql_mistakes, sql_tasks
+from common import sql, sql_lessons, sql_tasks
 from common.sql_tasks import Task
 from grpo_multiturn_sql import Args
 
@@ -61,7 +61,7 @@ def test_most_of_bird_s_questions_have_a_look():
 @pytest.mark.parametrize("query", ["SELECT 1", "SELECT COUNT(*) FROM pet", "SELECT pet.age FROM pet JOIN owner"])
 def test_a_corrupted_query_always_fails(db, query):
     for seed in range(20):
-        assert sql.execute(db, sql_mistakes.corrupt(db, query, "What age is each pet?", random.Random(seed))).error
+        assert sql.execute(db, sql_lessons.corrupt(db, query, "What age is each pet?", random.Random(seed))).error
 
 
 def test_every_batch_has_the_same_share_of_each_kind_of_episode(course):
