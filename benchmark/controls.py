@@ -4,7 +4,8 @@
     python -m benchmark.controls --runs runs/spider    # the control of a finished run
 
 A control has its run's settings, no RL, and a longer warm start on all the training data, whose learning rate falls
-over all its steps. Nothing else should run meanwhile, as the extra steps come from measured times. It can resume.
+over all its steps. Where the run began from another run's sft/, its control goes on from there too.
+Nothing else should run meanwhile, as the extra steps come from measured times. It can resume.
 """
 
 import json
@@ -57,7 +58,7 @@ def extra_steps(history: list[dict[str, float]]) -> int:
     """The supervised steps that fit in RL's time. The first is not timed, as it can hold work that is done once."""
     supervised = [row["time/sft"] for row in history if "time/sft" in row][1:]
     if not supervised:
-        raise ValueError("a control needs a run whose own warm start has at least 2 steps")
+        raise ValueError("a control needs a warm start of at least 2 steps, in the run or in the one that it began from")
     return round(sum(row.get("time/rl", 0) for row in history) / statistics.mean(supervised))
 
 
@@ -82,7 +83,12 @@ def train_control(run_dir: Path) -> Path:
     if not (run_dir / "results.json").exists():
         raise ValueError(f"{run_dir} is not a finished run: it has no results.json")
     args = read_object(run_dir / "config.json")["args"]
-    args["sft_steps"] += extra_steps(read_lines(run_dir / "metrics.jsonl"))
+    history = read_lines(run_dir / "metrics.jsonl")
+    if not args["sft_steps"] and (start := Path(args["model"] or "")).name == "sft":
+        history += [row for row in read_lines(start.parent / "metrics.jsonl") if "time/sft" in row]
+        timed = read_object(start.parent / "config.json")["args"]  # so the steps are like those that were timed
+        args |= {name: timed[name] for name in ("sft_batch_size", "sft_lessons") if name in timed}
+    args["sft_steps"] += extra_steps(history)
     args |= {name: 0 for name in ("total_steps", "rl_share") if name in args}  # so it is taught RL's questions too
     flags = as_flags(args | {"track": False})
     return train(run_dir / "script.py", flags, run_dir.with_name(f"{run_dir.name}-control"))

@@ -60,3 +60,17 @@ def test_a_demo_gets_a_control_with_more_supervised_steps_and_no_rl(tmp_path, mo
     assert capsys.readouterr().out.splitlines()[-1] == row.replace("grpo_rec", str(run))
     with pytest.raises(SystemExit, match="not a finished run"):
         controls.main(Settings(runs=(tmp_path,)))
+
+
+def test_a_run_from_another_s_warm_start_gets_a_control_that_goes_on_from_there(tmp_path, monkeypatch):
+    def write_run(name, args, history):
+        controls.write_json(tmp_path / name / "config.json", {"args": args})
+        controls.write_json(tmp_path / name / "results.json", {})
+        (tmp_path / name / "metrics.jsonl").write_text("\n".join(map(json.dumps, history)))
+
+    write_run("start", {"sft_steps": 3, "sft_batch_size": 32}, [{"time/sft": 9}, {"time/sft": 2}, {"time/rl": 50}])
+    args = {"model": str(tmp_path / "start" / "sft"), "sft_steps": 0, "sft_batch_size": 8, "total_steps": 2}
+    write_run("rl", args, [{"time/rl": 6}, {"time/rl": 4}])
+    monkeypatch.setattr(controls, "train", lambda script, flags, run_dir: flags)
+    expected = args | {"sft_steps": 5, "sft_batch_size": 32, "total_steps": 0, "track": False}
+    assert controls.train_control(tmp_path / "rl") == controls.as_flags(expected)
