@@ -1,18 +1,20 @@
 """GRPO for in-context demonstrations: a small pointer network learns which examples help a frozen model.
 
     python grpo_pointer_icd.py                        # the bundled sample, on a laptop
-    python grpo_pointer_icd.py --data path/to/trec
+    python grpo_pointer_icd.py --data path/to/top
 
 1. A question's pool is its nearest training examples. The pointer picks some of them, one after another.
 2. A group of such candidates comes from beam search, sampling and random picks.
-3. The frozen model answers after each candidate's first 1, 2, 3 and 4 demonstrations. Its accuracy is the reward.
+3. The frozen model reads each candidate's first 1, 2, 3 and 4 demonstrations. The reward is its answer's accuracy, or
+   for long answers such as parses, the log-probability that it gives the right one.
 4. Warm start, on one stored set of groups: imitate the best candidate, then all, weighted by their rewards (RCE).
 5. GRPO: score new groups, normalise the rewards within each, and update on the clipped ratio with an adaptive KL term.
 
-Sources: Lever-Plus (github.com/yunsoft2019/Lever-Plus) for the method, GRPO (arXiv:2402.03300), VQA (arXiv:1505.00468).
+Sources: Lever-Plus (github.com/yunsoft2019/Lever-Plus) for the method, GRPO (arXiv:2402.03300), VQA (arXiv:1505.00468),
+EPR (arXiv:2112.08633) for the log-probability.
 Departures: GRPO scores fresh candidates, unless --candidates names a file; the KL is exact, not estimated; the pointer
-is a small GRU that starts at the nearest neighbours, and may learn to trust a linear guess at the answer; the learning
-rates are higher.
+is a small GRU that starts at the nearest neighbours, and may learn to trust linear guesses at the answer; the learning
+rates are higher; a stage that makes the pointer worse on validation is undone.
 """
 
 import copy
@@ -27,11 +29,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, field
-from functools import cache, partial
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import safetensors.torch
@@ -44,12 +46,14 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from common import files, icd_cache, icd_candidates, icd_tasks, results, rewards, run_folder, tables
+from common import files, icd_cache, icd_candidates, icd_index, icd_tasks, results, rewards, run_folder, tables
 from common.icd_candidates import Candidate, Group
 from common.icd_frozen import Frozen, as_text
-from common.icd_tasks import Data, Example, open_image
+from common.icd_index import Index
+from common.icd_tasks import Data, Example
 
 PRINTED = ("score", "shots_")  # the columns of the closing table
+Baseline = Literal["zero_shot", "random", "nearest", "reversed"]
 SOURCES = ["beam", "sample", "random"]  # of candidates
 DIVERGED = "error: training diverged; start a new run with a lower --learning-rate, or its sft or rce form"
 
@@ -73,11 +77,13 @@ class Args:
     """a saved pointer network; by default a new one"""
     width: int = 128
     """of a new pointer"""
+    structure: bool = True
+    """a new pointer also sees the words and the answers' parts that a pick would add to the earlier ones, or repeat"""
     frozen_model: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """the causal or vision-language model that answers; with None and --candidates, nothing is evaluated"""
     instruction: str = ""
     """opens the frozen model's prompt"""
-    max_new_tokens: int = 6
+    max_new_tokens: int = 64
     """of an answer, which also ends at a line break"""
     max_prompt_tokens: int = 2048
     """a longer prompt is not run: it scores 0 in evaluation, and its candidate is not trained on"""
@@ -112,11 +118,13 @@ class Args:
     """score the reported split at the end; turn it off while you tune, and on again for the run that you keep"""
     eval_size: int = 0
     """questions to draw from the reported split (0: all)"""
+    baselines: list[Baseline] = field(default_factory=lambda: ["zero_shot", "random", "nearest", "reversed"])
+    """to score beside the pointer; reversed is the nearest neighbours, with the nearest next to the question"""
     val_size: int = 100
     """questions to validate on (0: no validation, and the last weights are kept)"""
     eval_every: int = 20
     """RL steps between validations (0: only at the end of a stage)"""
-    keep: Literal["best", "last"] = "last"
+    keep: Literal["best", "last"] = "best"
     """which weights become model/: the last, or the best on validation, where RL's start is a candidate too"""
     save_every: int = 10
     """RL steps between checkpoints; in the warm start, ten times as many (0: only at the end of a stage)"""
@@ -131,12 +139,16 @@ class Args:
     """of the advantages of beam, sampled, random and any other candidates; 0 leaves a source out"""
     temperature: float = 1.0
     """of sampling, and of the policy in GRPO"""
+    reward_type: Literal["auto", "accuracy", "logprob"] = "auto"
+    """auto takes the right answer's log-probability where answers average over 3 words, and otherwise the accuracy"""
     hard_weight: float = 1.0
-    """of the reward's part that is 1 when the accuracy is above 0"""
+    """of the accuracy reward's part that is 1 when the accuracy is above 0"""
     soft_weight: float = 1.0
     """of the accuracy itself"""
     shot_weights: list[float] = field(default_factory=lambda: [0.2, 0.3, 0.2, 0.3])
     """of the reward after 1, 2, 3... demonstrations; with fewer --shots the first ones are scaled to the same sum"""
+    every_shot: bool = True
+    """turn it off to reward and score only the prompt with all --shots, which is faster"""
 
     sft_size: int = 64
     """questions whose groups are scored for the warm start (0: all)"""
@@ -192,7 +204,7 @@ def check_args(args: Args) -> None:
         raise ValueError("--group must give at least 2 candidates from sources whose --source-weights are above 0")
     if args.shots > min(args.pool_size, len(args.shot_weights)) or not any(args.shot_weights[: args.shots]):
         raise ValueError("--shots needs as many --shot-weights, not all 0, and a --pool-size at least as large")
-    if not args.candidates and compute_reward(args, [1.0] * args.shots)[0] < 0.1:
+    if not args.candidates and (args.hard_weight + args.soft_weight) * sum(args.shot_weights) < 0.1:
         raise ValueError("a group needs a reward of 0.1, so raise --hard-weight, --soft-weight or --shot-weights")
     if not args.frozen_model and (args.eval_only or not args.candidates):
         raise ValueError("--frozen-model None can only train, and needs --candidates")
@@ -210,63 +222,8 @@ def load_data(args: Args) -> Data:
     return icd_tasks.load_splits(*given, args.val_size, args.eval_size, args.metric, args.data_seed)
 
 
-class Index(NamedTuple):
-    """The training, validation and reported examples in that order, and what the pointer reads of each."""
-
-    examples: list[Example]
-    queries: Tensor  # [examples, size]: the unit vectors of the question and any image, side by side
-    answers: Tensor  # [training examples, size]
-    guesses: Tensor  # [examples, size]: what `guess_answers` expects of each one's answer
-    bank: int  # how many of them are for training, and so can be demonstrations
-    metric: str
-
-
-@torch.no_grad()
-def embed(args: Args, name: str, keys: list[str], images: dict[str, Path] | None = None) -> Tensor:
-    """A unit vector for each text, or for each image, whose file `images` gives by its hash."""
-    # The model loads only when the cache lacks a vector.
-    load_model = cache(partial(transformers.AutoModel.from_pretrained, name, dtype=torch.float32))
-    load_reader = cache((transformers.AutoImageProcessor if images else transformers.AutoTokenizer).from_pretrained)
-
-    def compute(batch: list[str]) -> list[bytes]:
-        model, reader = load_model().to(choose_hardware(args)[0]), load_reader(name)
-        if images:
-            inputs = reader([open_image(images[key]) for key in batch], return_tensors="pt").to(model.device)
-            vectors = getattr(model, "get_image_features", model)(**inputs).pooler_output.flatten(1)
-        else:
-            options = {"padding": True, "truncation": True, "split_special_tokens": True, "return_tensors": "pt"}
-            inputs = reader(batch, max_length=min(256, reader.model_max_length), **options).to(model.device)
-            if hasattr(model, "get_text_features"):  # CLIP
-                vectors = model.get_text_features(**inputs).pooler_output
-            else:
-                vectors = (model(**inputs).last_hidden_state * inputs.attention_mask[..., None]).sum(dim=1)
-        return [vector.tobytes() for vector in nn.functional.normalize(vectors).cpu().numpy()]
-
-    found = icd_cache.remember(args.cache_dir, ["embedding", icd_cache.identify(name), bool(images)], keys, compute)
-    return torch.from_numpy(np.stack([np.frombuffer(value, np.float32) for value in found]))
-
-
-def guess_answers(queries: Tensor, answers: Tensor) -> Tensor:
-    """Ridge regression from question to answer, on the training examples. Each of those is left out of its own fit."""
-    inputs = nn.functional.pad(queries, (0, 1), value=1.0).double()
-    known, targets = inputs[: len(answers)], answers.double()
-    solved = torch.linalg.solve(known.T @ known + torch.eye(known.shape[1]), known.T)
-    guesses, leverage = inputs @ (solved @ targets), (known * solved.T).sum(dim=1, keepdim=True)
-    guesses[: len(answers)] = (guesses[: len(answers)] - leverage * targets) / (1 - leverage)
-    return guesses.float()
-
-
 def build_index(args: Args, data: Data) -> Index:
-    examples = data.train + data.val + data.test
-    texts = [row.question for row in examples] + [row.answer for row in data.train]
-    queries, answers = embed(args, args.text_encoder, texts).split([len(examples), len(data.train)])
-    if images := {row.image_hash: row.image for row in examples if row.image}:
-        found = embed(args, args.image_encoder, list(images), images)
-        vectors = dict(zip(images, found, strict=True)) | {"": torch.zeros(found.shape[1])}
-        queries = torch.cat([queries, torch.stack([vectors[row.image_hash] for row in examples])], dim=1)
-    device, _ = choose_hardware(args)
-    guesses = guess_answers(queries, answers)
-    return Index(examples, queries.to(device), answers.to(device), guesses.to(device), len(data.train), data.metric)
+    return icd_index.build(data, args.text_encoder, args.image_encoder, choose_hardware(args)[0], args.cache_dir)
 
 
 def first_allowed(index: Index, question: int, order: Iterable[int], count: int) -> list[int]:
@@ -300,28 +257,48 @@ def make_prompt(
 # --------------------------------------------------------------------------------------------------------------- Reward
 
 
-def compute_reward(args: Args, accuracies: list[float]) -> tuple[float, list[float]]:
-    """From the accuracy after 1, 2, 3... demonstrations: the raw reward, and its value at each."""
-    parts = [args.hard_weight * (soft > 0) + args.soft_weight * soft for soft in accuracies]
-    return float(np.average(parts, weights=args.shot_weights[: len(parts)])) * sum(args.shot_weights), parts
+def compute_reward(args: Args, scores: list[float]) -> tuple[float, list[float]]:
+    """From the accuracy or log-probability after 1, 2, 3... demonstrations: the raw reward, and its value at each."""
+    if args.reward_type != "logprob":
+        scores = [args.hard_weight * (soft > 0) + args.soft_weight * soft for soft in scores]
+    weights = args.shot_weights[: len(scores)] if args.every_shot else None
+    return float(np.average(scores, weights=weights)) * sum(args.shot_weights), scores
 
 
-def ask(frozen: Frozen, index: Index, questions: list[int], lists: list[list[int]]) -> list[list[dict]]:
-    """For each question and its demonstrations: the output and its accuracy after the first 1, 2, 3... of them."""
-    prompts = []
-    for question, picked in zip(questions, lists, strict=True):
-        prefixes = [picked[:count] for count in range(1, len(picked) + 1)] or [[]]
-        prompts.append([[index.examples[n] for n in [*prefix, question] if n >= 0] for prefix in prefixes])
-    outputs, answered = iter(frozen.answer(list(itertools.chain(*prompts)))), []
-    for question, asked in zip(questions, prompts, strict=True):
-        texts, answers = itertools.islice(outputs, len(asked)), index.examples[question].answers
-        answered.append(
-            [{"output": text, "accuracy": icd_tasks.accuracy(index.metric, text, answers)} for text in texts]
-        )
-    return answered
+def make_prompts(args: Args, index: Index, question: int, picked: list[int]) -> list[list[Example]]:
+    """The question after the first 1, 2, 3... of its demonstrations."""
+    counts = range(1, len(picked) + 1) if picked and args.every_shot else [len(picked)]
+    return [[index.examples[n] for n in [*picked[:count], question] if n >= 0] for count in counts]
+
+
+def ask(frozen: Frozen, index: Index, prompts: list[list[list[Example]]], logprob: bool = False) -> list[list[dict]]:
+    """For each list of prompts: the outputs and their accuracies, or the right answer's log-probabilities."""
+    flat = list(itertools.chain(*prompts))
+    replies: list[dict] = []
+    if logprob:
+        replies = [{"score": value or 0.0, "too_long": value is None} for value in frozen.logprobs(flat)]
+    else:
+        for rows, text in zip(flat, frozen.answer(flat), strict=True):
+            accuracy = icd_tasks.accuracy(index.metric, text, rows[-1].answers)
+            replies.append({"score": accuracy, "too_long": text is None, "output": text})
+    remaining = iter(replies)
+    return [list(itertools.islice(remaining, len(each))) for each in prompts]
 
 
 # -------------------------------------------------------------------------------------------------------------- Rollout
+
+
+def overlaps(wanted: Tensor, has: Tensor, picks: Tensor) -> Tensor:
+    """[Q, C, S + 1, P, 4]: the wanted and the unwanted entries that each place would add to the picks, and repeat.
+
+    `wanted` is [Q, V] and `has` is [Q, P, V], over a vocabulary of V. Counts are in units of the pool's mean size.
+    """
+    picked = has[torch.arange(len(has), device=has.device)[:, None, None], picks]  # [Q, C, S, V]
+    covered = nn.functional.pad(picked.cumsum(dim=2), (0, 0, 1, 0)).clamp(max=1)  # before each step
+    wanted = wanted[:, None, None]
+    kinds = [want * cover for want in (wanted, 1 - wanted) for cover in (1 - covered, covered)]
+    size = has.sum(dim=(1, 2), keepdim=True) / has.any(dim=2, keepdim=True).sum(dim=1, keepdim=True).clamp(min=1)
+    return torch.einsum("kqcsv,qpv->qcspk", torch.stack(kinds), has / size.clamp(min=1))
 
 
 class Pointer(nn.Module):
@@ -340,6 +317,7 @@ class Pointer(nn.Module):
         self.output = nn.Linear(width, 2 * width)
         self.sharpness = nn.Parameter(torch.tensor(1.0))
         self.trust = nn.Parameter(torch.tensor(0.0))
+        self.coverage = nn.Parameter(torch.zeros(8)) if config.get("structure") else None
         nn.init.zeros_(self.output.weight)  # so a new pointer follows the similarity alone
         nn.init.zeros_(self.output.bias)
 
@@ -368,6 +346,11 @@ class Pointer(nn.Module):
         states = self.gru(inputs.flatten(0, 1))[0].view(inputs.shape) + start
         logits = torch.einsum("qcsw,qpw->qcsp", self.output(states), torch.cat([keys, answers], dim=2))
         logits = logits / keys.shape[2] + prior[:, None, None]
+
+        if self.coverage is not None:
+            parts = overlaps(index.likely_parts[questions], index.parts[pools] * real[..., None], picks)
+            words = overlaps(index.words[questions], index.words[pools] * real[..., None], picks)
+            logits = logits + torch.cat([parts, words], dim=4) @ self.coverage * self.AGREEMENT_SCALE
 
         allowed = real | ((~real).cumsum(dim=1) <= shots - real.sum(dim=1, keepdim=True))  # "none" fills a short pool
         # [Q, C, S + 1, P]: which places were picked before each step.
@@ -409,12 +392,13 @@ def collect(args: Args, pointer: Pointer, frozen: Frozen, index: Index, question
             found = rollout(args, pointer, index, questions, pools, source, size).tolist()
             picked += [(group, source, picks) for group, each in zip(groups, found, strict=True) for picks in each]
     picked.sort(key=lambda each: each[0].question)  # so that a question's prompts share a packed row
-    lists = [[group.pool[at] for at in picks] for group, _, picks in picked]
-    answered = ask(frozen, index, [group.question for group, _, _ in picked], lists)
+    prompts = [make_prompts(args, index, group.question, [group.pool[n] for n in picks]) for group, _, picks in picked]
+    answered = ask(frozen, index, prompts, args.reward_type == "logprob")
     for (group, source, picks), answers in zip(picked, answered, strict=True):
-        reward, by_shots = compute_reward(args, [answer["accuracy"] for answer in answers])
+        reward, by_shots = compute_reward(args, [answer["score"] for answer in answers])
         reward, last = rewards.mix({"compute_reward": [reward]}, 1).item(), answers[-1]  # it refuses NaN, and rounds
-        group.candidates.append(Candidate(picks, source, reward, last["output"] is None, last["accuracy"], by_shots))
+        accuracy = last["score"] if "output" in last else None
+        group.candidates.append(Candidate(picks, source, reward, last["too_long"], accuracy, by_shots))
     return groups
 
 
@@ -508,13 +492,13 @@ def optimizer_step(args: Args, optimizer: Optimizer, learning_rate: float) -> fl
 
 
 def select(args: Args, index: Index, question: int, how: Pointer | str, rng: random.Random) -> list[int]:
-    """A question's demonstrations: a pointer's greedy picks, or those of "zero_shot", "random" or "nearest"."""
+    """A question's demonstrations: a pointer's greedy picks, or a baseline's."""
     if how == "random":
         order = rng.sample(range(index.bank), min(index.bank, args.pool_size))
         return first_allowed(index, question, order, args.shots)
     pool = find_pool(args, index, question)
     if isinstance(how, str):
-        return pool[: args.shots] if how == "nearest" else []
+        return {"zero_shot": [], "nearest": pool[: args.shots], "reversed": pool[: args.shots][::-1]}[how]
     picks = rollout(args, how, index, [question], torch.tensor([pool], device=index.queries.device), "beam", 1)
     return [pool[at] for at in picks[0, 0]]
 
@@ -523,11 +507,12 @@ def evaluate(args: Args, how: Pointer | str, frozen: Frozen, index: Index, quest
     """A summary, and a record of each question."""
     rng, records = random.Random(args.data_seed), []
     lists = [select(args, index, question, how, rng) for question in questions]
-    answered = ask(frozen, index, list(questions), lists)
+    answered = ask(frozen, index, [make_prompts(args, index, *each) for each in zip(questions, lists, strict=True)])
     for question, picked, answers in zip(questions, lists, answered, strict=True):
         row, shown = index.examples[question], [index.examples[number] for number in picked if number >= 0]
-        scores = {f"shots_{k + 1}": answers[min(k, len(answers) - 1)]["accuracy"] for k in range(args.shots)}
-        scores = {"score": answers[-1]["accuracy"], **scores, "too_long": float(answers[-1]["output"] is None)}
+        counts = range(args.shots if args.every_shot else 0)
+        scores = {f"shots_{k + 1}": answers[min(k, len(answers) - 1)]["score"] for k in counts}
+        scores = {"score": answers[-1]["score"], **scores, "too_long": float(answers[-1]["too_long"])}
         record: dict = {"id": row.id, "input": row.question, "image": row.image and str(row.image)}
         record["demonstrations"] = [{"id": each.id, "question": each.question, "answer": each.answer} for each in shown]
         record |= {"output": [each["output"] for each in answers], "reference": row.answers, "scores": scores}
@@ -537,11 +522,10 @@ def evaluate(args: Args, how: Pointer | str, frozen: Frozen, index: Index, quest
 
 def report(args: Args, run: "Run", frozen: Frozen, index: Index, data: Data) -> dict:
     def score(stage: str) -> dict:
-        how = stage if stage in baselines else load_pointer(args, index, run.model_of(stage))
+        how = stage if stage in args.baselines else load_pointer(args, index, run.model_of(stage))
         return evaluate(args, how, frozen, index, range(index.bank + len(data.val), len(index.examples)))
 
-    baselines = ["zero_shot", "random", "nearest"]
-    scored = run.score_stages(score, baselines)
+    scored = run.score_stages(score, args.baselines)
     results.print_change(scored, lambda record: f"{record['output'][-1]!r}, after {record['demonstrations']}")
     return run.write_results(scored, metric=f"{index.metric}_accuracy", shots=args.shots)
 
@@ -593,7 +577,8 @@ def load_pointer(args: Args, index: Index, folder: str | None) -> Pointer:
     reads: dict = {"query_size": index.queries.shape[1], "answer_size": index.answers.shape[1]}
     reads |= {"text_encoder": args.text_encoder}
     reads |= {"image_encoder": args.image_encoder if reads["query_size"] > reads["answer_size"] else None}
-    config = tables.read_object(Path(folder, "config.json")) if folder else reads | {"width": args.width}
+    shape = {"width": args.width, "structure": args.structure}
+    config = tables.read_object(Path(folder, "config.json")) if folder else reads | shape
     wrong = [f"{key} {config.get(key)!r}, not {value!r}" for key, value in reads.items() if config.get(key) != value]
     if wrong:
         raise ValueError(f"--model {folder} is no pointer for these embeddings: it has {'; '.join(wrong)}")
@@ -751,10 +736,13 @@ def train_grpo(args: Args, run: Run, frozen: Frozen | None, index: Index, data: 
         old_policy.load_state_dict(run.saved["old"])
         optimizer.load_state_dict(copy.deepcopy(run.saved["optimizer"]))
 
+    def validate(pointer: Pointer) -> dict:
+        assert frozen
+        return evaluate(args, pointer, frozen, index, range(index.bank, index.bank + len(data.val)))
+
     def finish_step(step: int, metrics: dict[str, float], episodes: Sequence[dict] = ()) -> None:
         if frozen and data.val and run.is_due(step, args.eval_every):
-            val = range(index.bank, index.bank + len(data.val))
-            run.validate(step, metrics, lambda: evaluate(args, policy, frozen, index, val))
+            run.validate(step, metrics, partial(validate, policy))
         run.log(step, metrics, episodes)
         if run.must_save():
             weights = {"policy": policy.state_dict(), "old": old_policy.state_dict()}
@@ -771,7 +759,7 @@ def train_grpo(args: Args, run: Run, frozen: Frozen | None, index: Index, data: 
         useful = [group for group in groups if group.has_signal]
         sft_steps = args.sft_steps if useful else 0
         taus = np.linspace(2, 0.5, args.rce_epochs * math.ceil(len(useful) / args.sft_batch_size)).tolist()
-        print(f"{len(groups) - len(useful)} of {len(groups)} groups dropped: their rewards are equal, or all below 0.1")
+        print(f"{len(groups) - len(useful)} of {len(groups)} groups dropped: their rewards are equal, or all near 0")
         print(f"{sft_steps} supervised steps, then {len(taus)} of RCE, then {args.total_steps} of GRPO")
         # Each step's number within its stage, and its tau, which is None in the supervised stage.
         plan: list[tuple[int, float | None]] = [*enumerate([None] * sft_steps, 1), *enumerate(taus, 1)]
@@ -782,7 +770,16 @@ def train_grpo(args: Args, run: Run, frozen: Frozen | None, index: Index, data: 
             loss = sft_loss(args, policy, index, batch, tau)
             loss.backward()
             metrics = {f"losses/{stage}": loss.item(), "losses/grad_norm": optimizer_step(args, optimizer, rate)}
-            metrics["time/sft"], start = time.perf_counter() - start, time.perf_counter()
+            metrics["time/sft"] = time.perf_counter() - start
+            if frozen and data.val and number == (len(taus) if tau else sft_steps):  # old_policy began this stage
+                before, after = (validate(each)["summary"]["score"] for each in (old_policy, policy))
+                tqdm.write(
+                    f"{stage}: {before:.4f} to {after:.4f} on validation{', so it is undone' * (after < before)}"
+                )
+                if after < before:
+                    policy.load_state_dict(old_policy.state_dict())
+                old_policy.load_state_dict(policy.state_dict())
+            start = time.perf_counter()
             if len(run.history) + 1 < len(plan):
                 finish_step(len(run.history) + 1 - len(plan), metrics)
         save_pointer(policy, run.dir / "sft")
@@ -852,6 +849,8 @@ def main(args: Args) -> dict:
         with ExitStack() as cleanup:
             check_args(args)
             data = load_data(args)  # first, so that a mistake in it shows before any model loads
+            if args.reward_type == "auto":
+                args = replace(args, reward_type="logprob" if icd_tasks.has_long_answers(data.train) else "accuracy")
             stored = read_groups(args, data, Path(args.candidates)) if args.candidates else []
             if args.candidates and not any(group.has_signal for group in stored):
                 raise ValueError(f"{args.candidates}: no group has rewards that differ and reach 0.1")

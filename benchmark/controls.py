@@ -58,7 +58,7 @@ def extra_steps(history: list[dict[str, float]]) -> int:
     """The supervised steps that fit in RL's time. The first is not timed, as it can hold work that is done once."""
     supervised = [row["time/sft"] for row in history if "time/sft" in row][1:]
     if not supervised:
-        raise ValueError("a control needs a warm start of at least 2 steps, in the run or in the one that it began from")
+        raise ValueError("a control needs a warm start of at least 2 steps, in the run or the one that it began from")
     return round(sum(row.get("time/rl", 0) for row in history) / statistics.mean(supervised))
 
 
@@ -88,7 +88,11 @@ def train_control(run_dir: Path) -> Path:
         history += [row for row in read_lines(start.parent / "metrics.jsonl") if "time/sft" in row]
         timed = read_object(start.parent / "config.json")["args"]  # so the steps are like those that were timed
         args |= {name: timed[name] for name in ("sft_batch_size", "sft_lessons") if name in timed}
-    args["sft_steps"] += extra_steps(history)
+    if args.get("sft_size") and not args["candidates"]:  # the pointer's time goes to scoring, so it gets RL's groups
+        growth = 1 + args["total_steps"] * args["questions_per_step"] / args["sft_size"]
+        args |= {name: round(args[name] * growth) for name in ("sft_size", "sft_steps")}
+    else:
+        args["sft_steps"] += extra_steps(history)
     args |= {name: 0 for name in ("total_steps", "rl_share") if name in args}  # so it is taught RL's questions too
     flags = as_flags(args | {"track": False})
     return train(run_dir / "script.py", flags, run_dir.with_name(f"{run_dir.name}-control"))

@@ -35,7 +35,7 @@ def remember(folder: str, context: list, keys: list[str], compute: Callable[[lis
     opening = json.dumps([FORMAT_VERSION, version("transformers"), context])
     hashes = {key: hashlib.sha256((opening + json.dumps(key)).encode()).digest() for key in keys}
     Path(folder).mkdir(parents=True, exist_ok=True)
-    look_up, size = "SELECT value FROM cache WHERE key = ?", 256 if context[0] == "answer" else 32
+    look_up, size = "SELECT value FROM cache WHERE key = ?", 32 if context[0] == "embedding" else 256
     try:
         with closing(sqlite3.connect(Path(folder, "cache.sqlite"), timeout=600)) as db:
             db.execute("CREATE TABLE IF NOT EXISTS cache (key BLOB PRIMARY KEY, value BLOB)")

@@ -14,7 +14,7 @@ class Candidate(NamedTuple):
     source: str  # such as "beam"
     reward: float  # raw
     failed: bool = False  # so that it cannot be trained on
-    accuracy: float = 0.0  # with all its demonstrations
+    accuracy: float | None = None  # with all its demonstrations, if the frozen model was asked for an answer
     by_shots: Sequence[float] = ()  # the reward after 1, 2, 3... of them
 
 
@@ -29,7 +29,7 @@ class Group(NamedTuple):
 
     @property
     def has_signal(self) -> bool:
-        return len(set(self.rewards)) > 1 and max(self.rewards) >= 0.1
+        return len(set(self.rewards)) > 1 and max(map(abs, self.rewards)) >= 0.1  # log-probabilities are below 0
 
 
 def write(path: Path, train: list[Example], groups: list[Group]) -> None:
@@ -38,8 +38,8 @@ def write(path: Path, train: list[Example], groups: list[Group]) -> None:
         ids, entries = [train[number].id if number >= 0 else None for number in group.pool], []
         for picks, source, reward, failed, accuracy, by_shots in group.candidates:
             entry = {"pointer": picks, "pointer_global": [ids[at] for at in picks], "gen_method": source}
-            scores = {"vqa_correct": int(accuracy > 0), "vqa_acc_score": accuracy, "vqa_R_list": by_shots}
-            entries.append(entry | scores | {"vqa_R_total": reward, "eval_failed": failed})
+            scores = {} if accuracy is None else {"vqa_correct": int(accuracy > 0), "vqa_acc_score": accuracy}
+            entries.append(entry | scores | {"vqa_R_list": by_shots, "vqa_R_total": reward, "eval_failed": failed})
         stored[train[group.question].id] = {"candidate_pool_ids": ids, "pointer_candidates": entries}
     files.write_json(path, stored)
 
@@ -104,6 +104,6 @@ def explain_ties(metrics: dict[str, float]) -> str:
     """The likely cause of a step in which no group had signal."""
     if metrics["charts/too_long"]:
         return "prompts are too long: raise --max-prompt-tokens, or lower --shots"
-    if metrics["charts/reward"] < 0.1:
-        return "the frozen model is hardly ever right: check --instruction and --max-new-tokens, or take a larger one"
+    if 0 <= metrics["charts/reward"] < 0.1:
+        return "the frozen model is hardly ever right: try --reward-type logprob, an --instruction or a larger one"
     return "the demonstrations make no difference to the frozen model: raise --group or --temperature"

@@ -1,12 +1,12 @@
-"""Get a frozen model's greedy answers to prompts that share their demonstrations: the pointer's environment."""
+"""The pointer's environment: a frozen model's greedy answers, and its log-probabilities of the right ones."""
 
 import json
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +30,12 @@ def as_text(reader: PreTrainedTokenizerBase | ProcessorMixin, text: str) -> str:
     """For a prompt. A space spoils a control token, and a line break would end an answer."""
     controls = _control_tokens(getattr(reader, "tokenizer", reader))
     return " ".join(controls.sub(lambda token: " ".join(token[0]), text).split())
+
+
+class Job(NamedTuple):
+    text: str
+    images: list[Path]
+    target: int = 0  # how many of its last tokens are the right answer
 
 
 class Frozen:
@@ -57,24 +63,40 @@ class Frozen:
             self.reader.image_processor.do_image_splitting = False
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", sys.maxsize)
         self.limit = min(max_prompt_tokens, limit - max_new_tokens)
-        self.context = ["answer", icd_cache.identify(name), device.type, str(dtype), max_new_tokens, self.limit]
+        self.context = [icd_cache.identify(name), device.type, str(dtype), max_new_tokens, self.limit]
         self.model: Any = None
         self.image_inputs = lru_cache(maxsize=2048)(self.encode_image)
 
     def answer(self, prompts: list[list[Example]]) -> list[str | None]:
         """The output after each list of demonstrations and a last, open question. None if that is too long."""
         texts = [self.make_prompt(self.reader, rows[:-1], rows[-1]) for rows in prompts]
-        jobs = {}
-        keys = [json.dumps([text, [row.image_hash for row in rows]]) for text, rows in zip(texts, prompts, strict=True)]
-        for key, text, rows in zip(keys, texts, prompts, strict=True):
-            jobs[key] = text, [row.image for row in rows if row.image]
+        return self.remember("answer", self.generate_packed if self.packs else self.generate_plain, prompts, texts)
+
+    def logprobs(self, prompts: list[list[Example]]) -> list[float | None]:
+        """In the same way, the log-probability of writing the question's own answer and then stopping."""
+        texts, targets = [], []
+        for *shown, question in prompts:
+            prompt = self.make_prompt(self.reader, shown, question)
+            texts.append(prompt + " " * (not prompt[-1].isspace()) + as_text(self.reader, question.answer))
+            targets.append(len(self.tokenizer.encode(texts[-1])) - len(self.tokenizer.encode(prompt)))
+        return self.remember("logprob", self.score_packed if self.packs else self.score_plain, prompts, texts, targets)
+
+    def remember(
+        self, kind: str, run: Callable, prompts: list[list[Example]], texts: list[str], targets: list[int] | None = None
+    ) -> list:
+        """`run` gets the jobs that the cache lacks."""
+        keys, jobs = [], {}
+        for number, (text, rows) in enumerate(zip(texts, prompts, strict=True)):
+            target = [targets[number]] if targets else []
+            keys.append(json.dumps([text, [row.image_hash for row in rows], *target]))
+            jobs[keys[-1]] = Job(text, [row.image for row in rows if row.image], *target)
 
         def compute(batch: list[str]) -> list[bytes]:
             self.load()
-            generate = self.generate_packed if self.packs else self.generate_plain
-            return [json.dumps(output).encode() for output in generate([jobs[key] for key in batch])]
+            with torch.no_grad():
+                return [json.dumps(output).encode() for output in run([jobs[key] for key in batch])]
 
-        return list(map(json.loads, icd_cache.remember(self.cache_dir, self.context, keys, compute)))
+        return list(map(json.loads, icd_cache.remember(self.cache_dir, [kind, *self.context], keys, compute)))
 
     def load(self) -> None:
         if self.model is None:
@@ -86,18 +108,32 @@ class Frozen:
             greedy = {"max_new_tokens": self.max_new_tokens, "eos_token_id": sorted(self.stops), "pad_token_id": 0}
             self.model.generation_config = transformers.GenerationConfig(**greedy)
 
-    def generate_plain(self, jobs: list[tuple[str, list[Path]]]) -> list[str | None]:
-        outputs: list[str | None] = []
-        for text, files in jobs:
-            images = {"images": list(map(open_image, files))} if files else {}
-            inputs = self.reader(text=text, **images, add_special_tokens=not self.sees, return_tensors="pt")
-            length = inputs["input_ids"].shape[1]
-            if length > self.limit:
-                outputs.append(None)
-                continue
-            output = self.model.generate(**inputs.to(self.model.device))
-            outputs.append(self.tokenizer.decode(output[0, length:], skip_special_tokens=True))
+    def logprob_of(self, logits: Tensor, target: list[int]) -> float:
+        """`logits` has a row before each token of the target, and one after the last, where any stop will do."""
+        logprobs = logits.float().log_softmax(dim=1)
+        return (logprobs[range(len(target)), target].sum() + logprobs[-1, sorted(self.stops)].logsumexp(dim=0)).item()
+
+    def encode_plain(self, job: Job) -> Any:
+        images = {"images": list(map(open_image, job.images))} if job.images else {}
+        inputs = self.reader(text=job.text, **images, add_special_tokens=not self.sees, return_tensors="pt")
+        return inputs.to(self.model.device) if inputs["input_ids"].shape[1] - job.target <= self.limit else None
+
+    def generate_plain(self, jobs: list[Job]) -> list[str | None]:
+        outputs: list[str | None] = [None] * len(jobs)
+        for number, job in enumerate(jobs):
+            if inputs := self.encode_plain(job):
+                written = self.model.generate(**inputs)[0, inputs["input_ids"].shape[1] :]
+                outputs[number] = self.tokenizer.decode(written, skip_special_tokens=True)
         return outputs
+
+    def score_plain(self, jobs: list[Job]) -> list[float | None]:
+        values: list[float | None] = [None] * len(jobs)
+        for number, job in enumerate(jobs):
+            if inputs := self.encode_plain(job):
+                start = inputs["input_ids"].shape[1] - job.target
+                logits = self.model(**inputs).logits[0, start - 1 :]
+                values[number] = self.logprob_of(logits, inputs["input_ids"][0, start:].tolist())
+        return values
 
     def encode_image(self, file: Path) -> Tensor:
         """The input embeddings that take the place of the image token."""
@@ -108,21 +144,22 @@ class Frozen:
         embeddings[ids[0] == self.reader.image_token_id] = self.model.get_image_features(pixels).pooler_output[0]
         return embeddings
 
-    @torch.no_grad()
-    def generate_packed(self, jobs: list[tuple[str, list[Path]]]) -> list[str | None]:
-        """Prompts are packed as a prefix tree. A token is a number, or a row of an image's embeddings."""
-        outputs: list[str | None] = [None] * len(jobs)
+    def pack(self, jobs: list[Job]) -> Iterator[tuple[list, dict[int, list[int]]]]:
+        """Rows that hold the jobs as prefix trees: a row's tokens, and the path of each job through its slots.
+
+        A token is a number, or a row of an image's embeddings. A job that is too long is in no row.
+        """
         trees: list[dict[tuple, int]] = [{}]  # from (parent's slot, token) to slot
         paths: list[dict[int, list[int]]] = [{}]
-        for number, (text, files) in enumerate(jobs):
-            tokens, images = [], iter(files)
-            for token in self.tokenizer.encode(text, add_special_tokens=not self.sees):
+        for number, job in enumerate(jobs):
+            tokens, images = [], iter(job.images)
+            for token in self.tokenizer.encode(job.text, add_special_tokens=not self.sees):
                 if self.sees and token == self.reader.image_token_id:
                     file = next(images)
                     tokens += [(file, row) for row in range(len(self.image_inputs(file)))]
                 else:
                     tokens.append(token)
-            if len(tokens) > self.limit:
+            if len(tokens) - job.target > self.limit:
                 continue
             if len(trees[-1]) >= self.row_tokens:
                 trees.append({})
@@ -131,27 +168,49 @@ class Frozen:
             for token in tokens:
                 path.append(trees[-1].setdefault((path[-1], token), len(trees[-1])))
             paths[-1][number] = path[1:]
-        for tree, batch in zip(trees, paths, strict=True):
-            written = self.decode([token for _, token in tree], list(batch.values())) if batch else []
-            for number, ids in zip(batch, written, strict=True):
+        return (([token for _, token in tree], batch) for tree, batch in zip(trees, paths, strict=True) if batch)
+
+    def lay_out(self, tokens: list, paths: list[list[int]]) -> tuple[Tensor, Tensor, Tensor]:
+        """A row's input embeddings, the slots that each path has, and those that each slot sees."""
+        table = self.model.get_input_embeddings().weight
+        inputs = torch.stack([table[t] if isinstance(t, int) else self.image_inputs(t[0])[t[1]] for t in tokens])
+        seen = torch.zeros(len(paths), len(tokens), dtype=torch.bool, device=table.device)
+        for number, path in enumerate(paths):
+            seen[number, path] = True
+        return inputs, seen, seen[seen.int().argmax(dim=0)].tril()  # the earlier ones of any path through it
+
+    def forward(self, inputs: Tensor, visible: Tensor, past: transformers.DynamicCache) -> Tensor:
+        mask = torch.where(visible, 0.0, -torch.inf).to(inputs.dtype)[None, None]
+        layout = {"attention_mask": mask, "position_ids": visible.sum(dim=1)[None] - 1}
+        return self.model.base_model(inputs_embeds=inputs[None], **layout, cache=past, use_cache=True)[0][0]
+
+    def score_packed(self, jobs: list[Job]) -> list[float | None]:
+        values: list[float | None] = [None] * len(jobs)
+        for tokens, paths in self.pack(jobs):
+            inputs, _, visible = self.lay_out(tokens, list(paths.values()))
+            hidden = self.forward(inputs, visible, transformers.DynamicCache())
+            for number, path in paths.items():
+                start = len(path) - jobs[number].target
+                logits = self.model.get_output_embeddings()(hidden[path[start - 1 :]])
+                values[number] = self.logprob_of(logits, [tokens[slot] for slot in path[start:]])
+        return values
+
+    def generate_packed(self, jobs: list[Job]) -> list[str | None]:
+        outputs: list[str | None] = [None] * len(jobs)
+        for tokens, paths in self.pack(jobs):
+            for number, ids in zip(paths, self.decode(tokens, list(paths.values())), strict=True):
                 outputs[number] = self.tokenizer.decode(ids, skip_special_tokens=True)
         return outputs
 
     def decode(self, tokens: list, paths: list[list[int]]) -> list[list[int]]:
         """Greedy tokens after each path through the slots of one packed row."""
         table, device = self.model.get_input_embeddings().weight, self.model.device
-        inputs = torch.stack([table[t] if isinstance(t, int) else self.image_inputs(t[0])[t[1]] for t in tokens])
-        seen = torch.zeros(len(paths), len(tokens), dtype=torch.bool, device=device)
-        for number, path in enumerate(paths):
-            seen[number, path] = True
-        visible = seen[seen.int().argmax(dim=0)].tril()  # a slot sees the earlier ones of any path through it
+        inputs, seen, visible = self.lay_out(tokens, paths)
         written: list[list[int]] = [[] for _ in paths]
         running, last, past = list(range(len(paths))), [path[-1] for path in paths], transformers.DynamicCache()
         for _ in range(self.max_new_tokens):
-            mask = torch.where(visible, 0.0, -torch.inf).to(inputs.dtype)[None, None]
-            layout = {"attention_mask": mask, "position_ids": visible.sum(dim=1)[None] - 1}
-            hidden = self.model.base_model(inputs_embeds=inputs[None], **layout, cache=past, use_cache=True)[0]
-            chosen = self.model.get_output_embeddings()(hidden[0, last]).argmax(dim=1).tolist()
+            hidden = self.forward(inputs, visible, past)
+            chosen = self.model.get_output_embeddings()(hidden[last]).argmax(dim=1).tolist()
             for number, token in zip(running, chosen, strict=True):
                 written[number].append(token)
             going = [row for row, token in enumerate(chosen) if token not in self.stops]

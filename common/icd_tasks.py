@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 
 from common import files, splits, tables
 
-SAMPLE = Path(__file__).parent / "samples" / "icd"
+SAMPLE = Path(__file__).parent / "samples" / "parse"
 VQA = tables.read_object(Path(__file__).with_name("vqa_tables.json"))
 
 
@@ -48,6 +48,11 @@ def words(text: str) -> str:
 def gives_away(question: Example, demonstration: Example) -> bool:
     same_image = bool(question.image_hash) and question.image_hash == demonstration.image_hash
     return same_image or words(question.question) == words(demonstration.question)
+
+
+def has_long_answers(examples: list[Example]) -> bool:
+    """Over 3 words on average. A whole answer is then so seldom right that a group's accuracies often tie."""
+    return sum(len(words(row.answer).split()) for row in examples) > 3 * len(examples)
 
 
 def open_image(path: Path) -> Image.Image:

@@ -74,3 +74,8 @@ def test_a_run_from_another_s_warm_start_gets_a_control_that_goes_on_from_there(
     monkeypatch.setattr(controls, "train", lambda script, flags, run_dir: flags)
     expected = args | {"sft_steps": 5, "sft_batch_size": 32, "total_steps": 0, "track": False}
     assert controls.train_control(tmp_path / "rl") == controls.as_flags(expected)
+
+    args = {"sft_steps": 10, "sft_size": 8, "total_steps": 3, "questions_per_step": 4, "candidates": None}
+    write_run("pointer", args, [{}])
+    expected = args | {"sft_steps": 25, "sft_size": 20, "total_steps": 0, "track": False}
+    assert controls.train_control(tmp_path / "pointer") == controls.as_flags(expected)

@@ -24,7 +24,8 @@ TINY = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_atten
 
 @pytest.fixture
 def args(tmp_path, tiny_judges):
-    return Args(device="cpu", precision="fp32", cache_dir=str(tmp_path / "cache"), text_encoder=tiny_judges["encoder"])
+    cache, encoder = str(tmp_path / "cache"), tiny_judges["encoder"]
+    return Args(device="cpu", precision="fp32", cache_dir=cache, text_encoder=encoder, max_new_tokens=6)
 
 
 @pytest.fixture
@@ -78,6 +79,7 @@ def test_accuracy_and_reward_by_hand():
     total, parts = script.compute_reward(Args(), [0.0, 0.3, 1.0, 0.6])
     assert parts == [0, 1.3, 2, 1.6] and total == pytest.approx(0.39 + 0.4 + 0.48)
     assert script.compute_reward(Args(hard_weight=0, soft_weight=3), [1.0, 0.0])[0] == pytest.approx(3 * 0.4)
+    assert script.compute_reward(Args(reward_type="logprob"), [-1.0, -6.0])[0] == pytest.approx(-4)
 
 
 def prompts_from(rows):
@@ -90,6 +92,7 @@ def test_packed_answers_are_those_of_plain_generate(args, tiny_models, request, 
     rows = [row if kind == "vlm" and row.id != "2" else row._replace(image=None, image_hash="") for row in pictured]
     rows[1] = rows[1]._replace(question="Is <image> or <|im_end|> <end_of_utterance>\ntext?")
     frozen, outputs = script.load_frozen(args, name), []
+    logprobs = []
     frozen.load()
     frozen.stops |= set(range(0, 49000, 5))  # so that answers end at different lengths
     frozen.model.generation_config.eos_token_id = sorted(frozen.stops)
@@ -97,9 +100,22 @@ def test_packed_answers_are_those_of_plain_generate(args, tiny_models, request, 
     for frozen.packs, budget in (False, 1), (True, 1), (True, 60), (True, 1024):
         frozen.row_tokens, frozen.cache_dir = budget, f"{args.cache_dir}{len(outputs)}"
         outputs.append(frozen.answer(prompts_from(rows)))
+        logprobs.append(frozen.logprobs(prompts_from(rows)))
+    assert all(each == pytest.approx(logprobs[0], abs=1e-3) for each in logprobs) and len(set(logprobs[0])) > 3
     assert outputs[0] == outputs[1] == outputs[2] == outputs[3] and len(set(outputs[0])) > 3
     ids = frozen.tokenizer.encode(script.make_prompt(args, frozen.reader, [], rows[1]))
     assert [ids.count(token) for token in (2, 49190, 49279)] == [0, kind == "vlm", kind == "vlm"]
+
+
+def test_a_log_probability_is_of_the_answer_and_any_stop_after_it(args, tiny_models):
+    frozen, row = script.load_frozen(args, tiny_models["llama"]), Example("0", "Why?", ("two  words",))
+    (value,) = frozen.logprobs([[row]])
+    ids, expected = frozen.tokenizer.encode("Question: Why?\nAnswer:"), 0.0
+    for tokens in [*([token] for token in frozen.tokenizer.encode(" two words")), list(frozen.stops)]:
+        expected += frozen.model(torch.tensor([ids])).logits[0, -1].softmax(dim=0)[tokens].sum().log().item()
+        ids += tokens
+    assert value == pytest.approx(expected, abs=1e-3)
+    assert script.load_frozen(replace(args, max_prompt_tokens=3), frozen.name).logprobs([[row]]) == [None]
 
 
 def test_prefixes_run_once_and_answers_are_cached_by_all_that_decides_them(args, tiny_models, tmp_path):

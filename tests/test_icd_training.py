@@ -14,13 +14,14 @@ import torch
 from run_helpers import metrics, read_lines, run_with_failing_writes, weights
 
 import grpo_pointer_icd as script
+from common import icd_index
 from grpo_pointer_icd import Args, Candidate, Example, Group
 from tools import icd_classifier
 
 pytestmark = pytest.mark.usefixtures("overlap")
 ROWS = [Example(str(n), f"Question {n}", ("ab"[n % 2],)) for n in range(40)]
 DATA = script.Data(ROWS[:30], ROWS[30:], [], {row.id for row in ROWS}, "exact")
-REAL = {"Frozen": script.Frozen, "embed": script.embed}
+REAL = [(script, "Frozen", script.Frozen), (icd_index, "embed", icd_index.embed)]
 
 
 class Parrot:
@@ -32,8 +33,11 @@ class Parrot:
     def answer(self, prompts):
         return [rows[-2].answer if len(rows) > 1 else "" for rows in prompts]
 
+    def logprobs(self, prompts):
+        return [-1.0 if rows[-2].answer == rows[-1].answer else -4.0 for rows in prompts]
 
-def embed(args, name, texts):
+
+def embed(name, device, cache_dir, texts):
     """A question's label shows in its vector, but noise outweighs it."""
     vectors = torch.zeros(len(texts), 5)
     for vector, text in zip(vectors, texts, strict=True):
@@ -61,7 +65,7 @@ def write_rows(path, rows):
 @pytest.fixture
 def args(tmp_path, monkeypatch):
     monkeypatch.setattr(script, "Frozen", Parrot)
-    monkeypatch.setattr(script, "embed", embed)
+    monkeypatch.setattr(icd_index, "embed", embed)
     monkeypatch.setattr(script.icd_cache, "fingerprint", str)
     train, held = write_rows(tmp_path / "train.jsonl", ROWS[:30]), write_rows(tmp_path / "held.jsonl", ROWS[30:])
     folders = dict(run_dir=str(tmp_path / "run"), cache_dir=str(tmp_path / "cache"))
@@ -80,6 +84,7 @@ def pointer(args, index):
     pointer = script.load_pointer(args, index, None)
     torch.nn.init.normal_(pointer.output.weight, std=3.0)
     pointer.sharpness.data.fill_(0.1)
+    torch.nn.init.normal_(pointer.coverage, std=1e-3)
     return pointer
 
 
@@ -106,10 +111,39 @@ def test_a_training_question_s_guess_is_fitted_without_it(seed):
     torch.manual_seed(seed)
     queries, answers = torch.randn(12, 5), torch.randn(9, 3)
     inputs = torch.cat([queries, torch.ones(12, 1)], dim=1)
-    for number, guess in enumerate(script.guess_answers(queries, answers)):
+    for number, guess in enumerate(icd_index.guess(queries, answers)):
         others = [other for other in range(9) if other != number]
         weights = (inputs[others].T @ inputs[others] + torch.eye(6)).inverse() @ inputs[others].T @ answers[others]
         torch.testing.assert_close(guess, inputs[number] @ weights, atol=1e-4, rtol=1e-4)
+
+
+def test_an_answer_s_parts_are_what_it_does_not_copy():
+    def parts(question, answer):
+        return icd_index.answer_parts(Example("0", question, (answer,)))
+
+    assert parts("Set an alarm, time: Noon", "[alarm [time noon]]") == {"[alarm", "[time", "[alarm [time"}
+    assert parts("Any item in red?", "stock item=kettle") == {"stock", "item=", "kettle", "stock item=", "item= kettle"}
+    assert parts("Who?", "Human") == {"human"}
+    assert icd_index.as_bags([{"b", "a"}, {"b"}, {"a", "unseen"}], 2).tolist() == [[1, 1], [1, 0], [0, 1]]
+
+
+def test_held_out_answers_do_not_reach_the_pointer(args, index):
+    other = script.build_index(args, DATA._replace(val=[row._replace(answers=("c d",)) for row in DATA.val]))
+    assert all(map(torch.equal, index[1:-2], other[1:-2]))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_overlaps_count_what_a_pick_adds_and_repeats(seed):
+    rng = random.Random(seed)
+    wanted, *pool = (set(rng.sample(range(8), rng.randint(1, 5))) for _ in range(6))
+    bags = torch.tensor([[float(entry in each) for entry in range(8)] for each in (wanted, *pool, set())])
+    picks, size = rng.sample(range(5), 3), sum(map(len, pool)) / 5
+    found = script.overlaps(bags[:1], bags[None, 1:], torch.tensor([[picks]]))[0, 0] * size
+    for step, place in itertools.product(range(4), range(5)):
+        covered = set().union(*(pool[at] for at in picks[:step]))
+        good, bad = pool[place] & wanted, pool[place] - wanted
+        expected = [len(each) for each in (good - covered, good & covered, bad - covered, bad & covered)]
+        assert found[step, place].tolist() == pytest.approx(expected)
 
 
 def test_beams_samples_and_the_trainer_agree_on_every_list(args, index, pointer):
@@ -138,8 +172,8 @@ def test_advantages_and_dropping_by_hand():
     assert script.compute_advantages(Args(), group) == pytest.approx([-1.2247, 0, 0.4899, 0], abs=1e-3)
     outlier = make_group(0, [], [[]] * 60, [6.0] + [0.0] * 59)
     assert [script.compute_advantages(Args(scale_rewards=scale), outlier)[0] for scale in ("group", "none")] == [5, 2]
-    cases = [0.1] * 8, [0, 0.09], [2, 2], [1], [0, 0.1]
-    assert [make_group(0, [], [[]] * len(each), each).has_signal for each in cases] == [False] * 4 + [True]
+    cases = [0.1] * 8, [0, 0.09], [2, 2], [1], [0, 0.1], [-9, -8]
+    assert [make_group(0, [], [[]] * len(each), each).has_signal for each in cases] == [False] * 4 + [True] * 2
 
 
 def test_the_kl_s_weight_adapts_outside_its_band():
@@ -228,8 +262,9 @@ def test_a_bad_candidate_names_its_query(tmp_path, change, message):
         read(tmp_path, stored(**change))
 
 
-@pytest.mark.parametrize("sign", [1, -1])
-def test_learns_from_reward_alone_and_not_with_the_sign_flipped(args, monkeypatch, sign):
+@pytest.mark.parametrize("sign, reward_type", [(1, "accuracy"), (-1, "accuracy"), (1, "logprob")])
+def test_learns_from_reward_alone_and_not_with_the_sign_flipped(args, monkeypatch, sign, reward_type):
+    args = replace(args, reward_type=reward_type, keep="last")
     advantages = script.rewards.group_advantages
     monkeypatch.setattr(script.rewards, "group_advantages", lambda *a, **k: sign * advantages(*a, **k))
     args = replace(args, sft_steps=0, rce_epochs=0, total_steps=60, learning_rate=0.01, kl_coef=0.0, eval_every=0)
@@ -240,10 +275,32 @@ def test_learns_from_reward_alone_and_not_with_the_sign_flipped(args, monkeypatc
     assert sign * (end - start) > 0.2
 
 
+@pytest.mark.parametrize("harmful", ["sft", "rce"])
+def test_a_stage_that_lowers_the_validation_score_is_undone(args, monkeypatch, capsys, harmful):
+    def sft_loss(args, pointer, index, groups, tau):
+        return pointer.trust * (1 if ("rce" if tau else "sft") == harmful else -1)
+
+    monkeypatch.setattr(script, "sft_loss", sft_loss)
+    rates = {"sft_learning_rate": 0.01, "rce_learning_rate": 0.01} | {f"{harmful}_learning_rate": 0.5}
+    scores = script.main(replace(args, **rates, rce_epochs=8, total_steps=0))["scores"]
+    (undone,) = [line for line in capsys.readouterr().out.splitlines() if "undone" in line]
+    assert undone.startswith(harmful) and scores["sft"] > scores["nearest"]
+
+
+def test_long_answers_get_the_log_probability_and_one_prompt_can_stand_for_all(args, monkeypatch):
+    assert not script.icd_tasks.has_long_answers(ROWS)
+    assert script.icd_tasks.has_long_answers(script.load_data(Args()).train)
+    monkeypatch.setattr(script.icd_tasks, "has_long_answers", lambda rows: True)
+    results = script.main(replace(args, every_shot=False))
+    assert {row["reward"] for row in read_lines(args, "episodes.jsonl")} == {-1, -4}
+    assert list(results["details"]["rl"]) == ["score", "too_long"]
+    assert script.main(script.parse_args(["--run-dir", args.run_dir])) == results
+
+
 def test_a_whole_run_writes_its_folder_and_scores_the_same_afresh(args, tmp_path, capsys):
     results = script.main(replace(args, learning_rate=0.05))
     assert "2 supervised steps, then 1 of RCE, then 2 of GRPO" in capsys.readouterr().out
-    assert list(results["scores"]) == ["zero_shot", "random", "nearest", "sft", "rl"]
+    assert list(results["scores"]) == ["zero_shot", "random", "nearest", "reversed", "sft", "rl"]
     results = icd_classifier.main(Path(args.run_dir))
     assert results == script.main(replace(args, learning_rate=0.05))
     assert (results["scores"]["zero_shot"], results["scores"]["classifier"], results["n"]) == (0, 1, 10)
@@ -267,6 +324,7 @@ def test_a_whole_run_writes_its_folder_and_scores_the_same_afresh(args, tmp_path
 @pytest.mark.parametrize("from_file", [False, True])
 def test_a_stopped_run_resumes_to_the_same_end(args, monkeypatch, tmp_path, from_file):
     args = replace(args, total_steps=4, save_every=2, learning_rate=0.05, questions_per_step=3, clip_coef=1e-3)
+    args = replace(args, keep="last")
     script.main(args)
     if from_file:
         first, args = args, replace(args, candidates=f"{args.run_dir}/candidates.json", run_dir=str(tmp_path / "file"))
@@ -289,8 +347,8 @@ def test_a_file_trains_with_no_frozen_model(args, monkeypatch, tmp_path):
 
 
 def test_three_rows_are_enough_with_real_models(args, monkeypatch, tiny_models, tiny_judges, tmp_path):
-    for name, real in REAL.items():
-        monkeypatch.setattr(script, name, real)
+    for module, name, real in REAL:
+        monkeypatch.setattr(module, name, real)
     args = replace(args, data=write_rows(tmp_path / "three.jsonl", ROWS[:3]), eval_data=None, val_data=None)
     results = script.main(replace(args, frozen_model=tiny_models["llama"], text_encoder=tiny_judges["encoder"]))
     assert results["n"] == 1 and metrics(args)[-1]["charts/no_signal"] == 1

@@ -21,7 +21,7 @@ from torch import Tensor
 import grpo_pointer_icd as script
 from common import files, icd_tasks, results, run_folder, tables
 
-MAX_LABELS = 200
+MAX_LABELS = 1000
 
 
 def fit(inputs: Tensor, targets: Tensor, labels: int, penalty: float) -> torch.nn.Linear:
