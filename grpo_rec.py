@@ -766,10 +766,13 @@ def train_grpo(args: Args, run: Run, data: Data, functions: dict[str, Reward], r
         rows = draw_rows(args, older, number, args.sft_batch_size, "sft", ranker)
         prompts = encode_prompts(args, tokenizer, catalogue, rows)
         targets = torch.tensor([[catalogue.number[row.target]] for row in rows])
+        weights = torch.ones(targets.shape)
+        if ranker and args.ranker_share:
+            targets, weights = ranker.teach(rows, round(args.ranker_share * len(rows)))
         metrics = {"losses/sft": 0.0}
-        for part in split_by_tokens(prompts, args.micro_batch_tokens, len(trie.branches) - 1):
+        for part in split_by_tokens(prompts, args.micro_batch_tokens, targets.shape[1] * (len(trie.branches) - 1)):
             logprobs = action_logprobs(args, policy.train(), trie, [prompts[n] for n in part], targets[part], 1.0)
-            loss = -logprobs.sum() / len(rows)
+            loss = -logprobs.sum(dim=1) @ weights[part].flatten().to(policy.device) / len(rows)
             loss.backward()
             metrics["losses/sft"] += loss.item()
         policy.eval()  # dropout is off everywhere else, or the ratio would be noise

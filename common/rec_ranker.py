@@ -16,6 +16,7 @@ FEATURES = ["follows the last", "occurs with the history", "popularity", "recent
 FEATURES += ["title like the last", "title like the history", "title like any", "brand of the last"]
 FEATURES += ["first token of the last", "two tokens of the last", "is the last", "is in the history"]
 DECAY = [1.0, 0.5, 0.25]  # for the newest items of a history; older ones are not read
+TAUGHT = 12  # IDs that the ranker teaches for one history
 
 
 class Ranker:
@@ -84,6 +85,18 @@ class Ranker:
             items = [self.catalogue.items[number][0] for number in [*numbers, target]]
             invented.append(Row(items[:-1], items[-1], {}))
         return invented
+
+    def teach(self, rows: list[Row], invented: int) -> tuple[Tensor, Tensor]:
+        """Targets and their weights, each [rows, targets]. The first `invented` rows get the ranker's best IDs.
+
+        Their weights fall with the rank, and less steeply than the ranker's odds, so that the tenth is learned too.
+        """
+        size = min(TAUGHT, self.size)
+        targets = torch.tensor([[self.catalogue.number[row.target]] * size for row in rows])
+        for place, row in enumerate(rows[:invented]):
+            targets[place] = (self.weights @ self.features(self.numbers(row))).topk(size).indices
+        weights = 1 / torch.arange(1, size + 1)
+        return targets, (weights / weights.sum()).expand(len(rows), -1)
 
 
 def load(path: str, catalogue: Catalogue, train: list[Row]) -> Ranker:

@@ -51,6 +51,14 @@ def test_it_rewards_ranks_and_invents_by_the_same_logits(catalogue):
     assert after_a.count("b") / len(after_a) == pytest.approx(9 / 12, abs=0.05)
 
 
+def test_it_teaches_its_best_items_for_invented_rows_and_the_true_one_for_others(catalogue):
+    ranker = Ranker(catalogue, TRAIN, torch.eye(len(FEATURES))[0])
+    targets, weights = ranker.teach([Row(["a"], "d", {})] * 2, invented=1)
+    assert targets[0, 0] == 1 and sorted(targets[0].tolist()) == [0, 1, 2, 3]
+    assert targets[1].tolist() == [3] * 4
+    torch.testing.assert_close(weights, torch.tensor([[12, 6, 4, 3]] * 2) / 25)
+
+
 def test_the_rows_that_it_is_fitted_on_are_not_in_its_counts(catalogue):
     """The newest pair was never seen before, so trusting what has followed would be wrong there."""
     weights = fit_ranker.fit(catalogue, [Row(["a"], "b", {})] * 9 + [Row(["a"], "c", {})])
