@@ -147,8 +147,8 @@ class Args:
     """of the accuracy itself"""
     shot_weights: list[float] = field(default_factory=lambda: [0.2, 0.3, 0.2, 0.3])
     """of the reward after 1, 2, 3... demonstrations; with fewer --shots the first ones are scaled to the same sum"""
-    every_shot: bool = True
-    """turn it off to reward and score only the prompt with all --shots, which is faster"""
+    last_shot_only: bool | None = None
+    """reward and score only the prompt with all --shots, which is faster; by default True where answers are long"""
 
     sft_size: int = 64
     """questions whose groups are scored for the warm start (0: all)"""
@@ -222,6 +222,14 @@ def load_data(args: Args) -> Data:
     return icd_tasks.load_splits(*given, args.val_size, args.eval_size, args.metric, args.data_seed)
 
 
+def follow_data(args: Args, data: Data) -> Args:
+    """Settle the flags that were left to the length of the answers."""
+    long = icd_tasks.has_long_answers(data.train)
+    if args.reward_type == "auto":
+        args = replace(args, reward_type="logprob" if long else "accuracy")
+    return replace(args, last_shot_only=long) if args.last_shot_only is None else args
+
+
 def build_index(args: Args, data: Data) -> Index:
     return icd_index.build(data, args.text_encoder, args.image_encoder, choose_hardware(args)[0], args.cache_dir)
 
@@ -261,13 +269,13 @@ def compute_reward(args: Args, scores: list[float]) -> tuple[float, list[float]]
     """From the accuracy or log-probability after 1, 2, 3... demonstrations: the raw reward, and its value at each."""
     if args.reward_type != "logprob":
         scores = [args.hard_weight * (soft > 0) + args.soft_weight * soft for soft in scores]
-    weights = args.shot_weights[: len(scores)] if args.every_shot else None
+    weights = None if args.last_shot_only else args.shot_weights[: len(scores)]
     return float(np.average(scores, weights=weights)) * sum(args.shot_weights), scores
 
 
 def make_prompts(args: Args, index: Index, question: int, picked: list[int]) -> list[list[Example]]:
     """The question after the first 1, 2, 3... of its demonstrations."""
-    counts = range(1, len(picked) + 1) if picked and args.every_shot else [len(picked)]
+    counts = range(1, len(picked) + 1) if picked and not args.last_shot_only else [len(picked)]
     return [[index.examples[n] for n in [*picked[:count], question] if n >= 0] for count in counts]
 
 
@@ -510,7 +518,7 @@ def evaluate(args: Args, how: Pointer | str, frozen: Frozen, index: Index, quest
     answered = ask(frozen, index, [make_prompts(args, index, *each) for each in zip(questions, lists, strict=True)])
     for question, picked, answers in zip(questions, lists, answered, strict=True):
         row, shown = index.examples[question], [index.examples[number] for number in picked if number >= 0]
-        counts = range(args.shots if args.every_shot else 0)
+        counts = range(0 if args.last_shot_only else args.shots)
         scores = {f"shots_{k + 1}": answers[min(k, len(answers) - 1)]["score"] for k in counts}
         scores = {"score": answers[-1]["score"], **scores, "too_long": float(answers[-1]["too_long"])}
         record: dict = {"id": row.id, "input": row.question, "image": row.image and str(row.image)}
@@ -849,8 +857,7 @@ def main(args: Args) -> dict:
         with ExitStack() as cleanup:
             check_args(args)
             data = load_data(args)  # first, so that a mistake in it shows before any model loads
-            if args.reward_type == "auto":
-                args = replace(args, reward_type="logprob" if icd_tasks.has_long_answers(data.train) else "accuracy")
+            args = follow_data(args, data)
             stored = read_groups(args, data, Path(args.candidates)) if args.candidates else []
             if args.candidates and not any(group.has_signal for group in stored):
                 raise ValueError(f"{args.candidates}: no group has rewards that differ and reach 0.1")

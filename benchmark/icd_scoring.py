@@ -9,6 +9,7 @@ import json
 import statistics
 import tempfile
 import time
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ import grpo_pointer_icd as script
 def main(args: script.Args) -> dict[str, Any]:
     transformers.logging.disable_progress_bar()
     data = script.load_data(args)
+    args = replace(script.follow_data(args, data), reward_type="accuracy")
     index = script.build_index(args, data)
     pointer, frozen = script.load_pointer(args, index, args.model), script.load_frozen(args, str(args.frozen_model))
     frozen.load()

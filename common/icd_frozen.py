@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from common import icd_cache
 from common.icd_tasks import Example, open_image
 
 PACKABLE = ("llama", "qwen2", "idefics3")  # architectures tested on packed rows; others use a plain `generate`
+BATCH_ROWS = 6  # a batch that is being answered holds the keys and values of this many full rows
 
 
 @cache
@@ -36,6 +37,14 @@ class Job(NamedTuple):
     text: str
     images: list[Path]
     target: int = 0  # how many of its last tokens are the right answer
+
+
+class Read(NamedTuple):
+    """A prompt that the model has read."""
+
+    number: int  # of its job
+    hidden: Tensor  # of its last token
+    states: Tensor  # [tokens, layers, keys and values, heads, width]
 
 
 class Frozen:
@@ -161,7 +170,11 @@ class Frozen:
                     tokens.append(token)
             if len(tokens) - job.target > self.limit:
                 continue
-            if len(trees[-1]) >= self.row_tokens:
+            # Attention grows with the square of a row, so only a prompt that shares its start may make a long one.
+            slot: int | None = -1
+            for token in tokens[: len(tokens) // 4]:
+                slot = trees[-1].get((slot, token))
+            if len(trees[-1]) >= self.row_tokens / (4 if slot is None else 1):
                 trees.append({})
                 paths.append({})
             path = [-1]
@@ -170,25 +183,26 @@ class Frozen:
             paths[-1][number] = path[1:]
         return (([token for _, token in tree], batch) for tree, batch in zip(trees, paths, strict=True) if batch)
 
-    def lay_out(self, tokens: list, paths: list[list[int]]) -> tuple[Tensor, Tensor, Tensor]:
-        """A row's input embeddings, the slots that each path has, and those that each slot sees."""
+    def forward(self, inputs: Tensor, visible: Tensor, past: transformers.DynamicCache) -> Tensor:
+        """Hidden states, from embeddings [rows, new, size] and the slots that each of them sees, [rows, new, slots]."""
+        mask = torch.where(visible, 0.0, -torch.inf).to(inputs.dtype)[:, None]
+        layout = {"attention_mask": mask, "position_ids": visible.sum(dim=2) - 1}
+        return self.model.base_model(inputs_embeds=inputs, **layout, cache=past, use_cache=True)[0]
+
+    def read_row(self, tokens: list, paths: list[list[int]], past: transformers.DynamicCache) -> Tensor:
+        """The hidden state of each slot of a packed row."""
         table = self.model.get_input_embeddings().weight
         inputs = torch.stack([table[t] if isinstance(t, int) else self.image_inputs(t[0])[t[1]] for t in tokens])
         seen = torch.zeros(len(paths), len(tokens), dtype=torch.bool, device=table.device)
         for number, path in enumerate(paths):
             seen[number, path] = True
-        return inputs, seen, seen[seen.int().argmax(dim=0)].tril()  # the earlier ones of any path through it
-
-    def forward(self, inputs: Tensor, visible: Tensor, past: transformers.DynamicCache) -> Tensor:
-        mask = torch.where(visible, 0.0, -torch.inf).to(inputs.dtype)[None, None]
-        layout = {"attention_mask": mask, "position_ids": visible.sum(dim=1)[None] - 1}
-        return self.model.base_model(inputs_embeds=inputs[None], **layout, cache=past, use_cache=True)[0][0]
+        visible = seen[seen.int().argmax(dim=0)].tril()  # a slot sees the earlier ones of any path through it
+        return self.forward(inputs[None], visible[None], past)[0]
 
     def score_packed(self, jobs: list[Job]) -> list[float | None]:
         values: list[float | None] = [None] * len(jobs)
         for tokens, paths in self.pack(jobs):
-            inputs, _, visible = self.lay_out(tokens, list(paths.values()))
-            hidden = self.forward(inputs, visible, transformers.DynamicCache())
+            hidden = self.read_row(tokens, list(paths.values()), transformers.DynamicCache())
             for number, path in paths.items():
                 start = len(path) - jobs[number].target
                 logits = self.model.get_output_embeddings()(hidden[path[start - 1 :]])
@@ -196,27 +210,39 @@ class Frozen:
         return values
 
     def generate_packed(self, jobs: list[Job]) -> list[str | None]:
-        outputs: list[str | None] = [None] * len(jobs)
+        """Prompts are read in packed rows, and answered in batches, where a pass over the weights serves many."""
+        outputs: dict[int, str] = {}
+        waiting: list[Read] = []
         for tokens, paths in self.pack(jobs):
-            for number, ids in zip(paths, self.decode(tokens, list(paths.values())), strict=True):
-                outputs[number] = self.tokenizer.decode(ids, skip_special_tokens=True)
-        return outputs
+            past: Any = transformers.DynamicCache()
+            hidden = self.read_row(tokens, list(paths.values()), past)
+            states = torch.stack([torch.cat([layer.keys, layer.values]) for layer in past.layers]).movedim(3, 0)
+            for number, path in paths.items():
+                waiting.append(Read(number, hidden[path[-1]], states[path]))
+                if len(waiting) * max(len(each.states) for each in waiting) >= BATCH_ROWS * self.row_tokens:
+                    outputs |= self.decode(waiting)
+                    waiting = []
+        outputs |= self.decode(waiting) if waiting else {}
+        return [outputs.get(number) for number in range(len(jobs))]
 
-    def decode(self, tokens: list, paths: list[list[int]]) -> list[list[int]]:
-        """Greedy tokens after each path through the slots of one packed row."""
-        table, device = self.model.get_input_embeddings().weight, self.model.device
-        inputs, seen, visible = self.lay_out(tokens, paths)
-        written: list[list[int]] = [[] for _ in paths]
-        running, last, past = list(range(len(paths))), [path[-1] for path in paths], transformers.DynamicCache()
-        for _ in range(self.max_new_tokens):
-            hidden = self.forward(inputs, visible, past)
-            chosen = self.model.get_output_embeddings()(hidden[last]).argmax(dim=1).tolist()
-            for number, token in zip(running, chosen, strict=True):
+    def decode(self, prompts: list[Read]) -> dict[int, str]:
+        """The greedy answer to each, by its job's number."""
+        pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+        hidden, past = torch.stack([each.hidden for each in prompts]), transformers.DynamicCache()
+        visible = pad([hidden.new_ones(len(each.states), dtype=torch.bool) for each in prompts])
+        for layer in range(prompts[0].states.shape[1]):
+            keys, values = pad([each.states[:, layer] for each in prompts]).permute(2, 0, 3, 1, 4)
+            past.update(keys, values, layer)
+        written: dict[int, list[int]] = {each.number: [] for each in prompts}
+        running = list(written)
+        while True:
+            chosen = self.model.get_output_embeddings()(hidden).argmax(dim=1)
+            for number, token in zip(running, chosen.tolist(), strict=True):
                 written[number].append(token)
-            going = [row for row, token in enumerate(chosen) if token not in self.stops]
-            if not going:
-                break
-            running, last = [running[row] for row in going], list(range(len(going)))
-            inputs = table[[chosen[row] for row in going]]
-            visible = seen = torch.cat([seen[going], torch.eye(len(going), dtype=torch.bool, device=device)], dim=1)
-        return written
+            going = [row for row, number in enumerate(running) if written[number][-1] not in self.stops]
+            if not going or len(written[running[0]]) == self.max_new_tokens:
+                return {number: self.tokenizer.decode(ids, skip_special_tokens=True) for number, ids in written.items()}
+            if len(going) < len(running):
+                past.batch_select_indices(torch.tensor(going, device=hidden.device))
+            running, visible = [running[row] for row in going], torch.nn.functional.pad(visible[going], (0, 1), value=1)
+            hidden = self.forward(self.model.get_input_embeddings()(chosen[going, None]), visible[:, None], past)[:, 0]

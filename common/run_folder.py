@@ -48,7 +48,7 @@ def _implied_by_format_1(folder: Path, flags: dict) -> dict:
         implied |= {f"{role}_model": flags[f"{role}_model"] or name for role, name in light.items()}
     if "frozen_model" in flags:
         implied |= {"data": flags["data"] or str(Path(__file__).parent / "samples" / "icd"), "structure": False}
-        implied |= {"reward_type": "accuracy", "baselines": ["zero_shot", "random", "nearest"]}
+        implied |= {"reward_type": "accuracy", "last_shot_only": False, "baselines": ["zero_shot", "random", "nearest"]}
     return implied
 
 

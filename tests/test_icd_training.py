@@ -291,7 +291,7 @@ def test_long_answers_get_the_log_probability_and_one_prompt_can_stand_for_all(a
     assert not script.icd_tasks.has_long_answers(ROWS)
     assert script.icd_tasks.has_long_answers(script.load_data(Args()).train)
     monkeypatch.setattr(script.icd_tasks, "has_long_answers", lambda rows: True)
-    results = script.main(replace(args, every_shot=False))
+    results = script.main(replace(args, last_shot_only=True))
     assert {row["reward"] for row in read_lines(args, "episodes.jsonl")} == {-1, -4}
     assert list(results["details"]["rl"]) == ["score", "too_long"]
     assert script.main(script.parse_args(["--run-dir", args.run_dir])) == results

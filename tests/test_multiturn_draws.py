@@ -128,7 +128,7 @@ def test_frozen_embeddings_stay_and_the_compact_schema_has_names_alone(args, toy
     same = {name for name in before if torch.equal(before[name].float(), after[name])}
     assert same == {"model.embed_tokens.weight"}
     (record,) = read_lines(args, "predictions.jsonl")
-    assert "owner(id,name,city), pet(id,name,age,owner_id)" in record["input"][1]["content"]
+    assert "owner: id name city | pet: id name age owner_id" in record["input"][1]["content"]
 
 
 @pytest.mark.parametrize(

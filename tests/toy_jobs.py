@@ -17,7 +17,8 @@ FLAGS = {
         --similarity-model tiny-bert --sim-model tiny-bert""",
     "grpo_rec": "--data shop --layers 1 --width 32 --histories-per-step 4 --group-size 12 --search sample",
     "grpo_pointer_icd": """--data icd.jsonl --frozen-model tiny-llama --text-encoder tiny-bert --cache-dir cache
-        --width 4 --max-new-tokens 2 --shots 2 --pool-size 4 --sft-size 4 --rce-epochs 0 --questions-per-step 3""",
+        --width 4 --max-new-tokens 2 --shots 2 --pool-size 4 --sft-size 4 --rce-epochs 0 --questions-per-step 3
+        --keep last""",
 }
 
 
