@@ -41,6 +41,7 @@ from transformers import PreTrainedModel
 
 from common import files, model_fit, results, rewards, run_folder, sql, sql_draws, sql_lessons, sql_scores, sql_tasks
 from common.cpu_attention import use_if_faster
+from common.cpu_memory import give_back
 from common.packed_row import PackedRow, check_model
 from common.sql_chat import Chat
 from common.sql_episodes import Episode, Outcome
@@ -538,13 +539,15 @@ def load_sampler(args: Args, source: str | Path, policy: PreTrainedModel | None 
     sampler = load_model(source, *choose_hardware(args))
     if policy:
         copy_weights(policy, sampler)
-    return use_if_faster(sampler, sampler.dtype)
+    return use_if_faster(sampler)
 
 
 def load_policy(args: Args, source: str | Path, saved: dict) -> tuple[PreTrainedModel, Optimizer]:
     """A model to train and its optimiser: new, or as a checkpoint has `saved` them."""
     device, dtype = choose_hardware(args)
-    policy = use_if_faster(load_model(source, device, torch.float32), dtype)
+    policy = load_model(source, device, torch.float32)
+    if dtype == torch.bfloat16:  # in fp32, the attention weights that it keeps for the gradient cost more than it saves
+        use_if_faster(policy)
     for table in policy.get_input_embeddings(), policy.get_output_embeddings():
         table.requires_grad_(not args.freeze_embeddings)
     if args.lora_rank:
@@ -571,10 +574,13 @@ def load_policy(args: Args, source: str | Path, saved: dict) -> tuple[PreTrained
 
 @torch.no_grad()
 def copy_weights(policy: PreTrainedModel, model: PreTrainedModel) -> None:
-    """Into a plain model, with any adapters merged."""
+    """Into a plain model, with any adapters merged. A weight that needs no change is shared, to save memory."""
     layers = {f"{name}.weight": layer for name, layer in policy.named_modules() if hasattr(layer, "lora_A")}
     for name, weight in model.named_parameters():
-        weight.copy_(policy.get_parameter(name) + (layers[name].get_delta_weight("default") if name in layers else 0))
+        trained = policy.get_parameter(name).data
+        if name in layers:
+            trained = trained + layers[name].get_delta_weight("default")
+        weight.data = trained.to(weight)
 
 
 def save_model(args: Args, path: Path, policy: PreTrainedModel, chat: Chat) -> None:
@@ -811,6 +817,7 @@ def train_grpo(args: Args, run: Run, chat: Chat, taught: list[Task], practised: 
                     stats.setdefault(name, []).extend(per_token[mask.bool()].tolist())
             stats["grad_norm"].append(optimizer_step(args, optimizer, learning_rate))
         copy_weights(policy, sampler)
+        give_back()
 
         # Log.
         metrics = {

@@ -44,8 +44,9 @@ def test_sampler_and_trainer_give_the_model_s_own_logprobs_past_its_window(args,
     episodes = [script.start_episode(args, chat, Task(text, None, "")) for text in ["A?"] * 3 + ["Bb b?"] * 3]
     torch.manual_seed(0)
     script.rollout(args, model, chat, episodes, 0.8)
-    for episode, trained in zip(episodes, script.action_logprobs(args, model, episodes, 0.8), strict=True):
-        logprobs = (model(torch.tensor([episode.ids])).logits[0] / 0.8).log_softmax(dim=1)
+    policy, _ = script.load_policy(args, args.model, {})  # in fp32 it has the model's own attention
+    for episode, trained in zip(episodes, script.action_logprobs(args, policy, episodes, 0.8), strict=True):
+        logprobs = (policy(torch.tensor([episode.ids])).logits[0] / 0.8).log_softmax(dim=1)
         expected = [logprobs[at - 1, episode.ids[at]].item() for at in episode.actions]
         assert episode.logprobs == pytest.approx(expected, abs=1e-4)
         assert trained[: len(expected)].tolist() == pytest.approx(expected, abs=1e-4)
@@ -54,11 +55,9 @@ def test_sampler_and_trainer_give_the_model_s_own_logprobs_past_its_window(args,
 def test_the_cpu_s_own_attention_gives_the_same_logprobs_and_gradients(family, args, monkeypatch):
     monkeypatch.setattr(cpu_attention, "BLOCK", 5)
     monkeypatch.setattr(script, "env_step", lambda *given: Outcome("rows" if given[-1] < 2 else None))
-    plain, model = (script.load_sampler(args, args.model) for _ in range(2))
-    own = plain.config._attn_implementation
-    assert cpu_attention.use_if_faster(model, torch.float32).config._attn_implementation == own
-    chosen = cpu_attention.use_if_faster(model, torch.bfloat16).config._attn_implementation
-    assert chosen == ("eager" if family == "gemma2" else cpu_attention.NAME)
+    plain, model = script.load_policy(args, args.model, {})[0], script.load_sampler(args, args.model)
+    assert plain.config._attn_implementation != cpu_attention.NAME
+    assert model.config._attn_implementation == ("eager" if family == "gemma2" else cpu_attention.NAME)
     chat = script.load_chat(replace(args, template_tools=False))
     episodes = [script.start_episode(args, chat, Task(text, None, "")) for text in ["A?", "A?", "Bb b?"]]
     script.rollout(args, model, chat, episodes, 1.0)
