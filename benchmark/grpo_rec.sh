@@ -5,15 +5,17 @@ set -euo pipefail
 amazon="${CLEANTUNE_DATA:?set it to the folder that holds amazon/}/amazon"
 python="${PYTHON:-.venv/bin/python}"
 run="${RUN_DIR:-runs/amazon}"
-export REC_DATA="$amazon" EMBEDDINGS="$run-embeddings.npy"
-rows=(--data "$amazon" --max-history 3 --recency 4)
+shared=(--data "$amazon" --max-history 3 --recency 4 --crop 0.3 --ranker "$run-ranker.json" --eval-beams 20)
 
-"$python" grpo_rec.py "${rows[@]}" --run-dir "$run-start" --total-steps 0 --no-report --eval-beams 20 \
-    --layers 2 --width 192 --dropout 0.12 --crop 0.6 \
-    --sft-steps 2400 --sft-batch-size 256 --sft-eval-every 400 --micro-batch-tokens 1024
-test -f "$EMBEDDINGS" || "$python" -m benchmark.rec_reward "$EMBEDDINGS" --data "$amazon"
+mkdir -p "$(dirname "$run")"
+test -f "$run-ranker.json" || "$python" -m tools.fit_ranker "$run-ranker.json" --data "$amazon"
 
-"$python" grpo_rec.py "${rows[@]}" --run-dir "$run" --model "$run-start/sft" --sft-steps 0 --crop 0.3 \
-    --reward-type rule --reward-file benchmark/rec_reward.py --reward-weights 0 1 \
-    --scale-rewards none --kl-coef 0.7 --histories-per-step 64 --group-size 32 --micro-batch-tokens 1536 \
-    --total-steps 160 --learning-rate 5e-4 --decay-steps 170 --eval-every 0 "$@"
+# The ranker teaches the warm start, on histories that it invents. So no real row is memorised.
+"$python" grpo_rec.py "${shared[@]}" --run-dir "$run-start" --total-steps 0 --no-report \
+    --layers 2 --width 192 --dropout 0 --ranker-share 1 \
+    --sft-steps 4000 --sft-batch-size 64 --sft-eval-every 1000 --micro-batch-tokens 1024
+
+# GRPO with the default reward, on the newest quarter of the real rows.
+"$python" grpo_rec.py "${shared[@]}" --run-dir "$run" --model "$run-start/sft" --sft-steps 0 --rl-share 0.25 \
+    --histories-per-step 128 --group-size 24 --kl-coef 0.3 --micro-batch-tokens 1536 \
+    --total-steps 240 --learning-rate 2e-4 --decay-steps 240 --eval-every 120 "$@"

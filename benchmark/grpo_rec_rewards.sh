@@ -1,18 +1,20 @@
 #!/usr/bin/env bash
-# The five reward types from the warm start of benchmark/grpo_rec.sh, which must have run; then SmolLM2, briefly.
+# The five reward types from a warm start on the real rows; then SmolLM2, briefly.
 # All are scored on validation rows alone.
 #   CLEANTUNE_DATA=path/to/data benchmark/grpo_rec_rewards.sh
 set -euo pipefail
 amazon="${CLEANTUNE_DATA:?set it to the folder that holds amazon/}/amazon"
 python="${PYTHON:-.venv/bin/python}"
-run="${RUN_DIR:-runs/amazon}"
+run="${RUN_DIR:-runs/amazon-rewards}"
 rows=(--data "$amazon" --max-history 3 --recency 4 --no-report --eval-beams 20 --eval-every 0)
 
+"$python" grpo_rec.py "${rows[@]}" --run-dir "$run-start" --total-steps 0 --layers 2 --width 192 --dropout 0.12 \
+    --crop 0.6 --sft-steps 2400 --sft-batch-size 256 --sft-eval-every 400 --micro-batch-tokens 1024
 test -d "$run-sasrec-model" || "$python" -m tools.train_sasrec "$run-sasrec-model" --data "$amazon" --max-history 3
 
 for reward in rule ranking_only ranking semantic sasrec; do
     "$python" grpo_rec.py "${rows[@]}" --run-dir "$run-$reward" --model "$run-start/sft" --sft-steps 0 --crop 0.3 \
-        --reward-type "$reward" --embeddings "$run-embeddings.npy" --sasrec "$run-sasrec-model" \
+        --reward-type "$reward" --sasrec "$run-sasrec-model" \
         --total-steps 80 --histories-per-step 96
 done
 

@@ -10,6 +10,8 @@ import pytest
 import tyro
 
 import grpo_multiturn_sql
+import grpo_pointer_icd
+import grpo_rec
 import ppo_detox
 import ppo_text2sql
 from benchmark import detox_bars
@@ -84,6 +86,18 @@ def test_the_spider_recipe_goes_on_from_its_warm_start_with_the_same_splits(comm
     start, ppo = (checked(ppo_text2sql, command) for command in commands("ppo_text2sql.sh", "--reward-type=binary"))
     assert (ppo.model, ppo.reward_type) == (f"{start.run_dir}/sft", "binary")
     assert (ppo.val_size, ppo.data_seed, start.report) == (start.val_size, start.data_seed, False)
+
+
+def test_the_amazon_recipe_gives_rl_the_real_rows_that_its_warm_start_never_had(commands):
+    fit, start, run = commands("grpo_rec.sh")
+    start, run = checked(grpo_rec, start), checked(grpo_rec, run)
+    assert fit[2] == start.ranker == run.ranker and run.model == f"{start.run_dir}/sft" and not start.report
+    assert (start.ranker_share, run.ranker_share, run.reward_type) == (1, 0, grpo_rec.Args.reward_type)
+
+
+def test_the_top_recipe_scores_the_nearest_neighbours_in_both_orders(commands):
+    args = checked(grpo_pointer_icd, *commands("grpo_pointer_icd.sh"))
+    assert args.data.endswith("my data/top") and args.baselines == ["nearest", "reversed"]
 
 
 def test_the_bars_show_the_warm_start_and_each_run_s_last_validation(tmp_path):
