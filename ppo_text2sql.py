@@ -51,6 +51,7 @@ from common.completions import Completion, describe, explain_ties, split_by_toke
 from common.sql_tasks import Task
 
 PRINTED = ("score", "guarded", "pass@", "vote", "reward")  # the columns of the closing table
+SAMPLE = sql_tasks.SAMPLE.with_name("results")
 TEMPLATES = {  # the last is the prompt of the model juierror/flan-t5-text2sql-with-schema-v2
     "words": "Write SQL. Tables: {words}. Question: {question}",
     "names": "Write SQL. Tables: {tables}. Question: {question}",
@@ -242,7 +243,7 @@ def schema_style(args: Args) -> str:
 def load_data(args: Args) -> list[list[Task]]:
     """The training, validation and reported questions."""
     style = schema_style(args)
-    sources = sql_tasks.Sources(args.data, args.eval_data, args.val_data, args.db_root, args.db, args.split_by)
+    sources = sql_tasks.Sources(args.data, args.eval_data, args.val_data, args.db_root, args.db, args.split_by, SAMPLE)
     splits = sql_tasks.load_splits(sources, args.val_size, args.eval_size, args.data_seed, args.eval_only)
     train, val, test = sql_tasks.check_splits(splits, args.sql_timeout, args.keep_empty_gold, args.score_rule)
     if 0 < args.train_size < len(train):

@@ -17,7 +17,7 @@ training=(--val-size 500 --rl-share 0.2 --freeze-embeddings --micro-batch-tokens
 
 # GRPO, on the other fifth. Only its control reads --sft-learning-rate.
 "$python" grpo_multiturn_sql.py "${prompt[@]}" "${training[@]}" "${sampling[@]}" --run-dir "$run" \
-    --model "$start/sft" --sft-steps 0 --sft-learning-rate 2.5e-4 --eval-every 0 --total-steps 84 --decay-steps 84 \
+    --model "$start/sft" --sft-steps 0 --sft-learning-rate 2.5e-4 --eval-every 0 --no-eval-base --total-steps 84 --decay-steps 84 \
     --questions-per-step 16 --group-size 8 --min-groups 4 --temperature 1.2 --learning-rate 1e-4 "$@"
 
 "$python" -m benchmark.controls --runs "$run"

@@ -26,6 +26,7 @@ def make_job(model: str | None, steps: int, new_tokens: int) -> Job:
 
     args = script.Args(
         model=model or script.Args.model,
+        data=str(script.sql_tasks.SAMPLE),
         template="schema",
         sft_steps=0,
         total_steps=steps,

@@ -38,8 +38,9 @@ def _implied_by_format_1(folder: Path, flags: dict) -> dict:
     """The flags that now say what such a run did without them."""
     implied: dict = {}
     if "max_turns" in flags:
-        implied |= {"data": flags["data"] or str(Path(__file__).parent / "samples" / "sql"), "template_tools": False}
+        implied |= {"template_tools": False}
     if "sql_timeout" in flags:
+        implied |= {"data": flags["data"] or str(Path(__file__).parent / "samples" / "sql")}
         results = tables.read_object(folder / "results.json") if (folder / "results.json").exists() else {}
         implied |= {"split_by": "question", "score_rule": results.get("rule", "official")}
     if "sta_model" in flags and not flags["data"] and (flags["eval_data"] or flags["val_data"]):

@@ -454,6 +454,16 @@ def test_a_format_1_folder_keeps_its_best_step_when_extended(script):
     assert torch.equal(weights(args), model)
 
 
+@pytest.mark.parametrize("script", ["ppo_text2sql"], indirect=True)
+def test_a_format_1_folder_on_the_default_data_keeps_the_sample_that_it_had(script):
+    file = Path("ppo_text2sql/config.json")
+    config = json.loads(file.read_text())
+    config["args"]["data"] = None
+    file.write_text(json.dumps(config))
+    train, _, _ = script.load_data(script.parse_args(["--run-dir=ppo_text2sql"]))
+    assert {task.db.stem for task in train} == {"music", "railway", "shop", "zoo"}
+
+
 def test_a_format_1_folder_notices_another_reported_split(script):
     write_questions(Path("q.json"), [(text, f"{query};") for text, query in QUESTIONS])
     for file in map(Path, ["pairs.csv", "icd.jsonl", "shop/train/shop.csv"]):  # each row gets another target

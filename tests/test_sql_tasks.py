@@ -127,6 +127,19 @@ def test_bundled_sample_holds_out_new_queries():
     assert sum(map(len, shapes)) == len(set.union(*shapes))
 
 
+def test_the_results_sample_has_only_results_for_the_database_that_it_scores():
+    folder = sql_tasks.SAMPLE.with_name("results")
+    shapes = []
+    for name, split in sql_tasks.find_splits(folder).items():
+        rows = [json.loads(line) for line in split.file.read_text().splitlines()]
+        assert all(("query" in row) == (row["db_id"] != "rental") for row in rows)
+        assert name == "train" or {row["db_id"] for row in rows} == {"rental"}
+        asked = [(task, row) for task, row in zip(sql_tasks.load(*split), rows, strict=True) if "answer" in row]
+        assert all(sql.match(task.db, task.gold, row["withheld_query"]) for task, row in asked)
+        shapes.append({re.sub(r"'[^']*'|(?<=[<>=] )\d+", "?", row["withheld_query"]) for _, row in asked})
+    assert len(shapes) == 3 and sum(map(len, shapes)) == len(set.union(*shapes))
+
+
 def test_files_for_spiders_evaluator(db):
     answers = ["SELECT 1 -- one\n+\t'a\nb';", None, "-- nothing"]
     sql_tasks.write_for_spider(db.parent, [Task("q", db, "SELECT\n1")] * 3, answers)
