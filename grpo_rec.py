@@ -149,7 +149,7 @@ class Args:
     """the warm start's peak learning rate, which then falls to 0; a pretrained --model needs about a tenth"""
     sft_weight_decay: float = 0.1
     """of AdamW, in the warm start alone"""
-    rl_share: float = 0.0
+    rl_share: float = 0.3
     """keep this share of the training rows, the file's last, from the warm start, and give RL only those (0: all)"""
     total_steps: int = 80
     """RL steps, each one rollout and its updates"""

@@ -12,7 +12,7 @@ test -f "$run-ranker.json" || "$python" -m tools.fit_ranker "$run-ranker.json" -
 
 # The ranker teaches the warm start, on histories that it invents. So no real row is memorised.
 "$python" grpo_rec.py "${shared[@]}" --run-dir "$run-start" --total-steps 0 --no-report \
-    --layers 2 --width 192 --dropout 0 --ranker-share 1 \
+    --layers 2 --width 192 --dropout 0 --ranker-share 1 --rl-share 0 \
     --sft-steps 4000 --sft-batch-size 64 --sft-eval-every 1000 --micro-batch-tokens 1024
 
 # GRPO with the default reward, on the newest quarter of the real rows.

@@ -6,7 +6,7 @@ set -euo pipefail
 amazon="${CLEANTUNE_DATA:?set it to the folder that holds amazon/}/amazon"
 python="${PYTHON:-.venv/bin/python}"
 run="${RUN_DIR:-runs/amazon-rewards}"
-rows=(--data "$amazon" --max-history 3 --recency 4 --no-report --eval-beams 20 --eval-every 0)
+rows=(--data "$amazon" --max-history 3 --recency 4 --rl-share 0 --no-report --eval-beams 20 --eval-every 0)
 
 "$python" grpo_rec.py "${rows[@]}" --run-dir "$run-start" --total-steps 0 --layers 2 --width 192 --dropout 0.12 \
     --crop 0.6 --sft-steps 2400 --sft-batch-size 256 --sft-eval-every 400 --micro-batch-tokens 1024

@@ -47,6 +47,8 @@ def _implied_by_format_1(folder: Path, flags: dict) -> dict:
         encoder = "sentence-transformers/all-MiniLM-L6-v2"
         light = {"toxicity": "word-list", "similarity": encoder, "sta": "word-list", "sim": encoder, "fl": "none"}
         implied |= {f"{role}_model": flags[f"{role}_model"] or name for role, name in light.items()}
+    if "eval_beams" in flags:
+        implied |= {"rl_share": 0.0}
     if "frozen_model" in flags:
         implied |= {"data": flags["data"] or str(Path(__file__).parent / "samples" / "icd"), "structure": False}
         implied |= {"reward_type": "accuracy", "last_shot_only": False, "baselines": ["zero_shot", "random", "nearest"]}

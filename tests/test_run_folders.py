@@ -464,6 +464,11 @@ def test_a_format_1_folder_on_the_default_data_keeps_the_sample_that_it_had(scri
     assert {task.db.stem for task in train} == {"music", "railway", "shop", "zoo"}
 
 
+@pytest.mark.parametrize("script", ["grpo_rec"], indirect=True)
+def test_a_format_1_folder_keeps_all_its_rows_for_rl(script):
+    assert script.parse_args(["--run-dir=grpo_rec"]).rl_share == 0 < script.parse_args([]).rl_share
+
+
 def test_a_format_1_folder_notices_another_reported_split(script):
     write_questions(Path("q.json"), [(text, f"{query};") for text, query in QUESTIONS])
     for file in map(Path, ["pairs.csv", "icd.jsonl", "shop/train/shop.csv"]):  # each row gets another target
