@@ -46,7 +46,7 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from common import files, icd_cache, icd_candidates, icd_index, icd_tasks, results, rewards, run_folder, tables
+from common import files, icd_candidates, icd_index, icd_tasks, results, rewards, run_folder, tables
 from common.icd_candidates import Candidate, Group
 from common.icd_frozen import Frozen, as_text
 from common.icd_index import Index
@@ -614,7 +614,7 @@ def fingerprint(args: Args, data: Data) -> dict[str, str]:
     inputs["candidates file"] = files.digest([Path(args.candidates)] if args.candidates else [])
     models = {"text encoder": args.text_encoder, "frozen model": args.frozen_model}
     models["image encoder"] = args.image_encoder if any(row.image for row in data.train) else None
-    return inputs | {role: icd_cache.fingerprint(name) for role, name in models.items() if name}
+    return inputs | {role: files.digest_model(name) for role, name in models.items() if name}
 
 
 class Run:

@@ -58,11 +58,13 @@ def digest(paths: Iterable[Path] = (), value: object = None) -> str:
 
 
 def digest_model(model: str | None) -> str:
-    """The same for the weights and the tokenizer in a folder, or under a Hub name that has been downloaded."""
+    """The same for the weights and the tokenizer in a folder. For a Hub name, it is the commit."""
     from transformers.utils import cached_file  # slow to import, and nothing else here needs it
 
     if not model:  # a new one, which its flags describe
         return ""
     folder = Path(str(cached_file(model, "config.json"))).parent
+    if not Path(model).is_dir():  # on a first run, its other files are yet to be downloaded
+        return folder.name
     patterns = "*.safetensors", "pytorch_model*.bin", "*config.json", "tokenizer.json", "*.jinja"
     return digest(sorted(file for pattern in patterns for file in folder.glob(pattern)))

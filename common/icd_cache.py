@@ -11,8 +11,6 @@ from pathlib import Path
 import transformers
 from tqdm import tqdm
 
-from common import files
-
 FORMAT_VERSION = 1  # of the cache
 
 
@@ -23,11 +21,6 @@ def identify(name: str) -> list:
     return [
         [str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns] for file in sorted(Path(name).iterdir())
     ]
-
-
-def fingerprint(name: str) -> str:
-    """The same for a run's config. It needs no download of weights, and is the same for a copy of a folder."""
-    return files.digest_model(name) if Path(name).is_dir() else identify(name)[1]
 
 
 def remember(folder: str, context: list, keys: list[str], compute: Callable[[list[str]], list[bytes]]) -> list[bytes]:

@@ -66,7 +66,7 @@ def write_rows(path, rows):
 def args(tmp_path, monkeypatch):
     monkeypatch.setattr(script, "Frozen", Parrot)
     monkeypatch.setattr(icd_index, "embed", embed)
-    monkeypatch.setattr(script.icd_cache, "fingerprint", str)
+    monkeypatch.setattr(script.files, "digest_model", str)
     train, held = write_rows(tmp_path / "train.jsonl", ROWS[:30]), write_rows(tmp_path / "held.jsonl", ROWS[30:])
     folders = dict(run_dir=str(tmp_path / "run"), cache_dir=str(tmp_path / "cache"))
     return Args(

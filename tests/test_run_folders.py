@@ -26,6 +26,7 @@ from conftest import QUESTIONS, make_db, write_questions
 from run_helpers import Killed, metrics, read_lines, run_with_failing_writes, weights
 
 import grpo_pointer_icd
+from common import files
 from tools import ask, compare_runs
 
 FORMAT_1 = {name: name for name in toy_jobs.FLAGS} | {"grpo_multiturn_sql": "lora"}  # a folder of each script
@@ -192,6 +193,18 @@ def test_a_changed_model_does_not_get_its_old_score(args, finished):
     main(args)
     shutil.copy(f"{finished.run_dir}/sft/model.safetensors", args.model)
     assert_refused(args, "the model has changed")
+
+
+def test_a_hub_model_has_one_fingerprint_before_and_after_its_weights_are_downloaded(tmp_path, monkeypatch):
+    def fingerprint_at(commit):
+        (tmp_path / commit).mkdir(exist_ok=True)
+        (tmp_path / commit / "config.json").write_text("{}")
+        monkeypatch.setattr(transformers.utils, "cached_file", lambda name, file: str(tmp_path / commit / file))
+        return files.digest_model("some/model")
+
+    before = fingerprint_at("abc")
+    (tmp_path / "abc" / "model.safetensors").write_text("weights")
+    assert fingerprint_at("abc") == before != fingerprint_at("def")
 
 
 def test_changed_flags_are_refused_by_name(finished):
