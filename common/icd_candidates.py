@@ -1,4 +1,4 @@
-"""Scored groups of demonstration lists, and their files in Lever-Plus's format. See docs/grpo_pointer_icd.md."""
+"""Scored groups of demonstration lists, and their files in Lever-Plus's format. See docs/data.md."""
 
 import math
 from collections.abc import Sequence

@@ -66,6 +66,11 @@ def test_seeds_are_grouped_and_runs_are_paired(folders):
     assert [(row["run"], row["minus"]) for row in compare_runs.paired_intervals(runs)] == [("second", "=first")]
 
 
+def test_where_a_cache_lies_is_no_setting(tmp_path):
+    runs = compare_runs.read_runs([write_run(tmp_path / name, cache_dir=name) for name in ("here", "there")])
+    assert [run.group for run in runs] == [1, 1]
+
+
 def test_an_edited_script_with_the_same_flags_is_not_another_seed(folders):
     folders[2] = write_run(folders[2].with_name("edited"), seed=3)
     for folder, source in zip(folders, [b"reward = 1\n", b"reward = 1\r\n", b"reward = 2\n"], strict=True):

@@ -149,3 +149,11 @@ def test_results_train_by_rl_alone_and_without_any_query_the_error_gives_the_fla
     assert script.main(replace(args, data="both.json"))["n"] == 1 and taught == {QUESTIONS[2][1]}
     assert {line["question"] for line in read_lines(args, "episodes.jsonl")} == {"Pets?", "Owners?", "Age?"}
     assert script.main(replace(args, data="results.json", model="run/sft", sft_steps=0, run_dir="next"))["n"] == 1
+
+
+def test_the_main_script_s_sample_of_results_is_on_a_database_that_its_warm_start_never_saw():
+    folder = Path(sql_tasks.SAMPLE).with_name("answers")
+    train, val, test = grpo_multiturn_sql.load_data(grpo_multiturn_sql.Args(data=str(folder), val_size=100))
+    assert [len(tasks) for tasks in (train, val, test)] == [92, 30, 80]
+    taught, _, _ = grpo_multiturn_sql.load_data(grpo_multiturn_sql.Args())
+    assert {task.db.stem for task in train + val + test} - {task.db.stem for task in taught} == {"ferry"}

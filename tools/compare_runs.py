@@ -19,6 +19,7 @@ from tools.trained import MARKS
 INCIDENTAL = {
     "seed",
     "run_dir",
+    "cache_dir",
     "track",
     "wandb_project",
     "wandb_entity",

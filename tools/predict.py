@@ -3,7 +3,7 @@
     python -m tools.predict runs/NAME questions.csv --output out.jsonl
 
 The run's own script.py makes the predictions. Where it differs from the installed one, --script must say which to use.
-docs/runs.md lists the fields that go in and come out.
+docs/using.md lists the fields that go in and come out.
 """
 
 import contextlib

@@ -40,7 +40,7 @@ def draw_curve(axes: Any, runs: list[Run], name: str, with_warm_start: bool) -> 
     axes.set(title=name, xlabel="RL step")
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.grid(alpha=0.3)
-    if 0 < len(values) <= 10:
+    if 1 < len(labels) <= 10 and values:
         axes.legend(fontsize="small")
 
 

@@ -1,4 +1,4 @@
-"""Open a run for use: the script that trained it, and its settings. See docs/runs.md."""
+"""Open a run for use: the script that trained it, and its settings. See docs/using.md."""
 
 import importlib
 import importlib.util
