@@ -25,6 +25,7 @@ def args(tmp_path):
     data = write_shop(tmp_path / "shop", CYCLE)
     rows = f"{data}/train/shop.csv"
     small = dict(layers=1, width=32, sft_steps=0, sft_batch_size=12, total_steps=1, histories_per_step=12, group_size=4)
+    small["rl_share"] = 0.0  # no row of the cycle tells of another, so each stage needs them all
     return Args(data, None, rows, rows, run_dir=str(tmp_path / "run"), device="cpu", precision="fp32", **small)
 
 
