@@ -78,7 +78,7 @@ class Args:
     width: int = 128
     """of a new pointer"""
     structure: bool = True
-    """a new pointer also sees the words and the answers' parts that a pick would add to the earlier ones, or repeat"""
+    """a new pointer also sees the phrases and the answers' parts that a pick would add to the earlier ones, or repeat"""
     frozen_model: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """the causal or vision-language model that answers; with None and --candidates, nothing is evaluated"""
     instruction: str = ""
@@ -357,8 +357,8 @@ class Pointer(nn.Module):
 
         if self.coverage is not None:
             parts = overlaps(index.likely_parts[questions], index.parts[pools] * real[..., None], picks)
-            words = overlaps(index.words[questions], index.words[pools] * real[..., None], picks)
-            logits = logits + torch.cat([parts, words], dim=4) @ self.coverage * self.AGREEMENT_SCALE
+            phrases = overlaps(index.phrases[questions], index.phrases[pools] * real[..., None], picks)
+            logits = logits + torch.cat([parts, phrases], dim=4) @ self.coverage * self.AGREEMENT_SCALE
 
         allowed = real | ((~real).cumsum(dim=1) <= shots - real.sum(dim=1, keepdim=True))  # "none" fills a short pool
         # [Q, C, S + 1, P]: which places were picked before each step.

@@ -107,7 +107,8 @@ def test_the_pointer_is_small_and_starts_at_the_nearest_neighbours(args, index):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_training_question_s_guess_is_fitted_without_it(seed):
+def test_a_training_question_s_guess_is_fitted_without_it(seed, monkeypatch):
+    monkeypatch.setattr(icd_index, "CHUNK", 4)
     torch.manual_seed(seed)
     queries, answers = torch.randn(12, 5), torch.randn(9, 3)
     inputs = torch.cat([queries, torch.ones(12, 1)], dim=1)
@@ -124,7 +125,13 @@ def test_an_answer_s_parts_are_what_it_does_not_copy():
     assert parts("Set an alarm, time: Noon", "[alarm [time noon]]") == {"[alarm", "[time", "[alarm [time"}
     assert parts("Any item in red?", "stock item=kettle") == {"stock", "item=", "kettle", "stock item=", "item= kettle"}
     assert parts("Who?", "Human") == {"human"}
-    assert icd_index.as_bags([{"b", "a"}, {"b"}, {"a", "unseen"}], 2).tolist() == [[1, 1], [1, 0], [0, 1]]
+    assert icd_index.as_bags([{"b", "a"}, {"b"}, {"a", "unseen"}], 2, 9).tolist() == [[1, 1], [1, 0], [0, 1]]
+    assert icd_index.as_bags([{"b", "a"}, {"b"}, {"a"}], 2, 1).tolist() == [[1], [1], [0]]
+
+
+def test_a_question_s_phrases_know_order_and_ends_but_not_which_number():
+    phrases = icd_index.question_phrases(Example("0", "At 630?", ()))
+    assert phrases == {"at", "0", "?", "<start> at", "at 0", "0 ?", "? <end>"}
 
 
 def test_held_out_answers_do_not_reach_the_pointer(args, index):
