@@ -5,5 +5,5 @@ set -euo pipefail
 
 "${PYTHON:-.venv/bin/python}" grpo_pointer_icd.py --run-dir "${RUN_DIR:-runs/top}" \
     --data "${CLEANTUNE_DATA:?set it to the folder that holds top/}/top" --max-new-tokens 80 \
-    --val-size 150 --eval-size 500 --eval-every 20 --baselines nearest reversed \
-    --sft-size 32 --sft-steps 15 --group 1 3 0 --total-steps 40 --learning-rate 5e-4 "$@"
+    --val-size 200 --eval-size 500 --eval-every 40 --baselines nearest reversed --pool-size 128 \
+    --sft-size 32 --sft-steps 15 --group 1 3 0 --total-steps 120 --decay-steps 120 --learning-rate 1e-3 "$@"

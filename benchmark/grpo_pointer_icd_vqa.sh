@@ -13,4 +13,5 @@ done
 
 "$python" grpo_pointer_icd.py --run-dir "$run" --data "$run-data/train.jsonl" --eval-data "$run-data/val.jsonl" \
     --frozen-model HuggingFaceTB/SmolVLM-256M-Instruct --instruction "Answer in one word." \
-    --eval-size 40 --val-size 8 --sft-size 16 --sft-steps 10 --total-steps 4 --questions-per-step 4 "$@"
+    --last-shot-only True --baselines random nearest --pool-size 256 --sft-size 32 --sft-steps 15 \
+    --total-steps 24 --eval-every 0 --learning-rate 1e-3 "$@"
