@@ -78,7 +78,7 @@ class Args:
     width: int = 128
     """of a new pointer"""
     structure: bool = True
-    """a new pointer also sees the phrases and the answers' parts that a pick would add to the earlier ones, or repeat"""
+    """a new pointer also sees the phrases and the answers' parts that a pick would add to earlier ones, or repeat"""
     frozen_model: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """the causal or vision-language model that answers; with None and --candidates, nothing is evaluated"""
     instruction: str = ""
