@@ -12,10 +12,12 @@ from torch import Tensor
 from common import tables
 from common.rec_tasks import Catalogue, Row
 
-FEATURES = ["follows the last", "occurs with the history", "popularity", "recent popularity"]
-FEATURES += ["title like the last", "title like the history", "title like any", "brand of the last"]
-FEATURES += ["first token of the last", "two tokens of the last", "is the last", "is in the history"]
+FEATURES = ["follows the last", "occurs with the history", "occurs mostly with the history", "popularity"]
+FEATURES += ["recent popularity", "title like the last", "title like the history", "title like any"]
+FEATURES += ["brand of the last", "first token of the last", "two tokens of the last", "is the last"]
+FEATURES += ["is in the history"]
 DECAY = [1.0, 0.5, 0.25]  # for the newest items of a history; older ones are not read
+PRIOR_MEETINGS = 5  # added to each ID's own, so that one chance meeting of two rare IDs counts for little
 TAUGHT = 12  # IDs that the ranker teaches for one history
 
 
@@ -31,6 +33,7 @@ class Ranker:
             for number in map(catalogue.number.__getitem__, row.history):
                 self.occurs_with[number].append(target)
                 self.occurs_with[target].append(number)
+        self.meetings = PRIOR_MEETINGS + torch.tensor([len(self.occurs_with[number]) for number in range(self.size)])
         self.popularity = torch.stack([self.count(targets), self.count(targets[len(targets) * 9 // 10 :])]).log1p()
 
         firsts = [items[0] for items in catalogue.items]
@@ -54,9 +57,11 @@ class Ranker:
         follows, met, cosines = torch.stack([self.relations(number) for number in newest], dim=1)  # [history, IDs]
         decay = torch.tensor(DECAY[: len(newest)])
         counts = torch.stack([follows[0], decay @ met]).log1p()
+        affinity = (decay / self.meetings[newest].sqrt()) @ met / self.meetings.sqrt()  # a popular ID meets every other
         titles = torch.stack([cosines[0], decay @ cosines / decay.sum(), cosines.amax(dim=0)])
         same_as_last = self.kinds == self.kinds[:, newest[0], None]
-        return torch.cat([counts, self.popularity, titles, same_as_last, self.count(newest).clamp(max=1)[None]])
+        in_history = self.count(newest).clamp(max=1)
+        return torch.vstack([counts, affinity.sqrt(), self.popularity, titles, same_as_last, in_history])
 
     def numbers(self, row: Row) -> list[int]:
         return [self.catalogue.number[item] for item in row.history]

@@ -27,10 +27,12 @@ def catalogue():
 
 def test_the_features_by_hand(catalogue):
     features = Ranker(catalogue, TRAIN, torch.zeros(len(FEATURES))).features([2, 0])
-    features[:4] = features[:4].expm1()
+    features[[0, 1, 3, 4]] = features[[0, 1, 3, 4]].expm1()
+    features[2] = features[2].square()
     expected = [
         [0, 2, 0, 0],
         [0, 3, 0, 0],
+        [0, 2 / math.sqrt(7 * 9) + 0.5 * 2 / math.sqrt(7 * 9), 0, 0],  # a and c have 2 meetings each, and b has 4
         [0, 2, 1, 0],
         [0, 0, 1, 0],
         [1, 0, 0, 1],
