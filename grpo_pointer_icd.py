@@ -77,6 +77,8 @@ class Args:
     """a saved pointer network; by default a new one"""
     width: int = 128
     """of a new pointer"""
+    sharpness: float = 1.0
+    """a new pointer's weight on similarity; near 0 it explores its whole pool, and soon leaves unhelpful neighbours"""
     structure: bool = True
     """a new pointer also sees the phrases and the answers' parts that a pick would add to earlier ones, or repeat"""
     frozen_model: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -189,8 +191,8 @@ class Args:
 
 
 def check_args(args: Args) -> None:
-    positive = """width max_new_tokens max_prompt_tokens pool_size shots temperature sft_batch_size questions_per_step
-        decay_steps update_epochs max_grad_norm rollout_tokens"""
+    positive = """width sharpness max_new_tokens max_prompt_tokens pool_size shots temperature sft_batch_size
+        questions_per_step decay_steps update_epochs max_grad_norm rollout_tokens"""
     unsigned = """eval_size val_size eval_every save_every hard_weight soft_weight sft_size sft_steps sft_learning_rate
         rce_epochs rce_learning_rate total_steps learning_rate warmup_steps clip_coef kl_coef"""
     for name in positive.split() + unsigned.split():
@@ -315,7 +317,7 @@ class Pointer(nn.Module):
     # Cosines lie close together, and each has one weight. These let that weight move the logits as fast as a layer.
     SIMILARITY_SCALE, AGREEMENT_SCALE = 10, 500
 
-    def __init__(self, config: dict) -> None:
+    def __init__(self, config: dict, sharpness: float = 1.0) -> None:
         super().__init__()
         self.config, width = config, config["width"]
         self.query = nn.Linear(config["query_size"], width)
@@ -323,7 +325,7 @@ class Pointer(nn.Module):
         self.answer = nn.Linear(config["answer_size"], width)
         self.gru = nn.GRU(width, width, batch_first=True)
         self.output = nn.Linear(width, 2 * width)
-        self.sharpness = nn.Parameter(torch.tensor(1.0))
+        self.sharpness = nn.Parameter(torch.tensor(float(sharpness)))
         self.trust = nn.Parameter(torch.tensor(0.0))
         self.coverage = nn.Parameter(torch.zeros(8)) if config.get("structure") else None
         nn.init.zeros_(self.output.weight)  # so a new pointer follows the similarity alone
@@ -592,7 +594,7 @@ def load_pointer(args: Args, index: Index, folder: str | None) -> Pointer:
         raise ValueError(f"--model {folder} is no pointer for these embeddings: it has {'; '.join(wrong)}")
     torch.manual_seed(args.seed)
     try:
-        pointer = Pointer(config)
+        pointer = Pointer(config, args.sharpness)
         if folder:
             pointer.load_state_dict(safetensors.torch.load_file(Path(folder, "model.safetensors")), strict=True)
     except (KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:

@@ -106,6 +106,16 @@ def test_the_pointer_is_small_and_starts_at_the_nearest_neighbours(args, index):
     torch.testing.assert_close(index.queries[new] @ index.queries[30], index.queries[nearest] @ index.queries[30])
 
 
+def test_a_low_sharpness_keeps_the_greedy_start_and_explores_the_whole_pool(args, index):
+    pool = torch.tensor([script.find_pool(args, index, 30)])
+    chances = {}
+    for args.sharpness in 1.0, 0.01:
+        logits = script.load_pointer(args, index, None)(index, [30], pool, torch.zeros(1, 1, 0).long(), args.shots)
+        chances[args.sharpness] = logits.flatten().softmax(dim=0) * (pool >= 0).sum()
+    assert chances[0.01].argmax() == chances[1.0].argmax()
+    assert chances[0.01].max() < 1.2 < chances[1.0].max()
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_training_question_s_guess_is_fitted_without_it(seed, monkeypatch):
     monkeypatch.setattr(icd_index, "CHUNK", 4)
