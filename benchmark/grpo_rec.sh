@@ -13,9 +13,9 @@ test -f "$run-ranker.json" || "$python" -m tools.fit_ranker "$run-ranker.json" -
 # The ranker teaches the warm start, on histories that it invents. So no real row is memorised.
 "$python" grpo_rec.py "${shared[@]}" --run-dir "$run-start" --total-steps 0 --no-report \
     --layers 2 --width 192 --dropout 0 --ranker-share 1 --rl-share 0 \
-    --sft-steps 4000 --sft-batch-size 64 --sft-eval-every 1000 --micro-batch-tokens 1024
+    --sft-steps 6000 --sft-batch-size 64 --sft-eval-every 2000 --micro-batch-tokens 1024
 
-# GRPO with the default reward, on the newest quarter of the real rows.
-"$python" grpo_rec.py "${shared[@]}" --run-dir "$run" --model "$run-start/sft" --sft-steps 0 --rl-share 0.25 \
-    --histories-per-step 128 --group-size 24 --kl-coef 0.3 --micro-batch-tokens 1536 \
-    --total-steps 240 --learning-rate 2e-4 --decay-steps 240 --eval-every 120 "$@"
+# GRPO with the default reward, on the newest half of the real rows.
+"$python" grpo_rec.py "${shared[@]}" --run-dir "$run" --model "$run-start/sft" --sft-steps 0 --rl-share 0.5 \
+    --histories-per-step 192 --group-size 16 --scale-rewards none --kl-coef 0.01 --micro-batch-tokens 1536 \
+    --total-steps 300 --learning-rate 2e-4 --decay-steps 300 --eval-every 150 "$@"
