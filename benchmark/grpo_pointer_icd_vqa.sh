@@ -11,7 +11,8 @@ for split in train val; do
         "$vqa/${split}_questions.json" "$vqa/${split}_annotations.json" "$vqa/images" "$run-data/$split.jsonl"
 done
 
+# Nearest neighbours mislead this model, so GRPO samples widely, and no warm start imitates them.
 "$python" grpo_pointer_icd.py --run-dir "$run" --data "$run-data/train.jsonl" --eval-data "$run-data/val.jsonl" \
     --frozen-model HuggingFaceTB/SmolVLM-256M-Instruct --instruction "Answer in one word." \
-    --last-shot-only True --baselines random nearest --pool-size 256 --sft-size 32 --sft-steps 15 \
-    --total-steps 24 --eval-every 0 --learning-rate 1e-3 "$@"
+    --last-shot-only True --baselines random nearest --pool-size 256 --sharpness 0.01 --group 0 4 0 \
+    --sft-steps 0 --rce-epochs 0 --total-steps 18 --eval-every 6 --learning-rate 1e-3 "$@"
