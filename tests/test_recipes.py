@@ -45,14 +45,16 @@ def checked(script, command):
     return args
 
 
-def test_the_main_recipe_keeps_the_same_databases_from_its_warm_start_and_votes_with_its_own_episodes(commands):
-    start, run, control, *votes = commands("grpo_multiturn_sql.sh")
+def test_the_main_recipe_keeps_the_splits_of_its_warm_start_and_votes_with_its_own_episodes(commands):
+    start, run, control, *votes, no_tool = commands("grpo_multiturn_sql.sh")
+    no_tool = checked(grpo_multiturn_sql, no_tool)
     start, run, *votes = (checked(grpo_multiturn_sql, command) for command in (start, run, *votes))
     assert run.model == f"{start.run_dir}/sft" and control[-1] == run.run_dir and not start.report
-    for name in "data", "data_seed", "val_size", "rl_share", "schema_style", "system_prompt":
+    for name in "data", "data_seed", "val_size", "schema_style", "system_prompt":
         assert getattr(start, name) == getattr(run, name)
     assert [vote.model for vote in votes] == ["runs/spider/sft", "runs/spider-control/sft", "runs/spider/model"]
-    assert len({vote.run_dir for vote in votes}) == 3
+    assert len({each.run_dir for each in (*votes, no_tool)}) == 4
+    assert (no_tool.model, no_tool.max_turns, no_tool.eval_samples) == ("runs/spider/model", 0, 0)
     for name in "schema_style", "system_prompt", "max_turns", "max_turn_tokens":
         assert {getattr(vote, name) for vote in votes} == {getattr(run, name)}
 
