@@ -326,8 +326,8 @@ def load_sasrec(args: Args, catalogue: Catalogue) -> Reward:
 
 
 def load_reward_model(args: Args, catalogue: Catalogue) -> Reward:
-    classifier = transformers.AutoModelForSequenceClassification
-    model, loading = classifier.from_pretrained(args.reward_model, dtype=torch.float32, output_loading_info=True)
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    model, loading = load(args.reward_model, dtype=torch.float32, use_kernels=False, output_loading_info=True)
     if loading["missing_keys"] or model.config.num_labels > 2:
         raise ValueError(f"--reward-model {args.reward_model} is not a trained classifier with one or two labels")
     options = {"truncation_side": "left", "padding_side": "right", "split_special_tokens": True}
@@ -574,7 +574,8 @@ def load_model(args: Args, catalogue: Catalogue, source: str | None) -> tuple[Pr
     """A model and its tokenizer, with the ID tokens added. With no source, a new small decoder."""
     torch.manual_seed(args.seed)
     if source:
-        model: PreTrainedModel = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        model: PreTrainedModel = load(source, dtype=torch.float32, use_kernels=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     else:  # it reads each stretch of words as the one token <text>
         backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<text>": 0}, unk_token="<text>"))

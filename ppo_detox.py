@@ -312,7 +312,7 @@ def load_judge(name: str, label: str | None, device: torch.device, dtype: torch.
         return lambda texts: torch.tensor([not rude.isdisjoint(detox_tasks.words(text)) for text in texts]).float()
 
     kind = transformers.AutoModelForSequenceClassification if label else transformers.AutoModel
-    model, loading = kind.from_pretrained(name, dtype=dtype, output_loading_info=True)
+    model, loading = kind.from_pretrained(name, dtype=dtype, use_kernels=False, output_loading_info=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, split_special_tokens=True)
     labels = [model.config.id2label[index].lower() for index in range(model.config.num_labels)]
     if label and loading["missing_keys"]:
@@ -580,8 +580,8 @@ def load_tokenizer(source: str) -> PreTrainedTokenizerBase:
 
 def load_agent(args: Args, source: str) -> Agent:
     device, dtype = choose_hardware(args)
-    policy = transformers.AutoModelForSeq2SeqLM.from_pretrained(source, dtype=torch.float32).to(device)
-    return Agent(policy, load_tokenizer(source), dtype).eval()  # dropout stays off, or the ratio would be noise
+    policy = transformers.AutoModelForSeq2SeqLM.from_pretrained(source, dtype=torch.float32, use_kernels=False)
+    return Agent(policy.to(device), load_tokenizer(source), dtype).eval()  # no dropout, or the ratio would be noise
 
 
 def check_model(args: Args, source: str) -> None:

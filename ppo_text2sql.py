@@ -581,7 +581,7 @@ def load_agent(args: Args, source: str) -> Agent:
     """With a vocabulary that can write all of ASCII's punctuation, which T5's own cannot."""
     device, dtype = choose_hardware(args)
     tokenizer, added = sql_vocabulary.load_tokenizer(source)
-    policy = transformers.AutoModelForSeq2SeqLM.from_pretrained(source, dtype=torch.float32)
+    policy = transformers.AutoModelForSeq2SeqLM.from_pretrained(source, dtype=torch.float32, use_kernels=False)
     if len(tokenizer) > policy.get_input_embeddings().num_embeddings:
         policy.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     for table in policy.get_input_embeddings(), policy.get_output_embeddings():

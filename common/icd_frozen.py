@@ -110,7 +110,7 @@ class Frozen:
     def load(self) -> None:
         if self.model is None:
             kind: Any = transformers.AutoModelForImageTextToText if self.sees else transformers.AutoModelForCausalLM
-            self.model = kind.from_pretrained(self.name, dtype=self.dtype).to(self.device).eval()
+            self.model = kind.from_pretrained(self.name, dtype=self.dtype, use_kernels=False).to(self.device).eval()
             pieces = self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
             ends = [self.tokenizer.eos_token_id, *np.ravel(self.model.generation_config.eos_token_id).tolist()]
             self.stops = {token for token, piece in enumerate(pieces) if "\n" in piece} | set(ends) - {None}

@@ -39,7 +39,7 @@ def embed(
 ) -> Tensor:
     """A unit vector for each text, or for each image, whose file `images` gives by its hash."""
     # The model loads only when the cache lacks a vector.
-    load_model = cache(partial(transformers.AutoModel.from_pretrained, name, dtype=torch.float32))
+    load_model = cache(partial(transformers.AutoModel.from_pretrained, name, dtype=torch.float32, use_kernels=False))
     load_reader = cache((transformers.AutoImageProcessor if images else transformers.AutoTokenizer).from_pretrained)
 
     def compute(batch: list[str]) -> list[bytes]:

@@ -25,7 +25,7 @@ def sasrec_logits(model: PreTrainedModel, tokens: dict[str, int], histories: lis
 def load_reward(folder: str, catalogue: Catalogue, device: torch.device) -> Callable[[list[Row], Tensor], list]:
     """Each candidate's logit after its row's history, or None for an item that the SASRec never saw."""
     tokens = tables.read_object(Path(folder, "items.json"))
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
     model.to(device).eval().requires_grad_(False)
 
     def reward(rows: list[Row], candidates: Tensor) -> list[float | None]:

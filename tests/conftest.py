@@ -85,6 +85,12 @@ def overlap(monkeypatch):
 
 
 @pytest.fixture
+def no_hub_kernels(monkeypatch):
+    """Unless told not to, transformers fetches compiled code from the Hub when a model on a GPU starts to train."""
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *_, **__: pytest.fail("use_kernels is on"))
+
+
+@pytest.fixture
 def db(tmp_path):
     return make_db(tmp_path / "pets.sqlite")
 

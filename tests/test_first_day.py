@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import toy_jobs
 import yaml
 from conftest import QUESTIONS, SECRET, write_questions
 from run_helpers import metrics
@@ -67,6 +68,12 @@ def test_a_sweep_trial_starts_from_the_shared_warm_start_and_sends_no_text(name,
     assert SECRET.encode() in sent("shown") and not Path("shown/model").exists()
     report.main([trial, Path("shown")])
     assert "gain mean" in Path("runs/report.html").read_text()
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_run_asks_the_hub_for_no_compiled_code(name, tmp_path, monkeypatch, no_hub_kernels):
+    script = toy_jobs.set_up(name, tmp_path, monkeypatch)
+    assert script.main(toy_jobs.make_args(script))["n"] > 0
 
 
 def test_the_wheel_holds_every_script_s_command_sample_and_tool(tmp_path):

@@ -21,7 +21,7 @@ def settings(tmp_path, tiny_judges):
 
 
 @pytest.mark.parametrize("words_only", [False, True])
-def test_a_fitted_judge_serves_the_script(settings, words_only):
+def test_a_fitted_judge_serves_the_script(settings, words_only, no_hub_kernels):
     results = fit_judge.main(replace(settings, words_only=words_only))
     assert (results["n"], results["trained_on"], results["accuracy"]) == (8, 72, 1)
     judge = script.load_judge(str(settings.output), "toxic", torch.device("cpu"), torch.float32)

@@ -86,7 +86,7 @@ def test_a_model_that_packing_gets_wrong_is_refused(args, tiny_models, tmp_path)
         script.main(replace(args, model=str(tmp_path / "bloom")))
 
 
-def test_a_reward_file_and_a_reward_model_are_added_with_their_weights(args, tiny_judges, tmp_path):
+def test_a_reward_file_and_a_reward_model_are_added_with_their_weights(args, tiny_judges, tmp_path, no_hub_kernels):
     (tmp_path / "mine.py").write_text(
         "def reward(prompts, completions, item_sid, user_id, history_item_id, candidate_title, **_):\n"
         "    assert all(user == 'A' + history[0] for user, history in zip(user_id, history_item_id, strict=True))\n"
@@ -122,7 +122,7 @@ def test_the_semantic_reward_from_a_file_or_from_text(args, tiny_judges, tmp_pat
     assert cosines[:2] == pytest.approx([1, 1]) and cosines[2] < 0.99 and cosines[3] is None
 
 
-def test_a_trained_sasrec_rewards_what_follows_the_history(args, tmp_path, capsys):
+def test_a_trained_sasrec_rewards_what_follows_the_history(args, tmp_path, capsys, no_hub_kernels):
     settings = train_sasrec.Settings(tmp_path / "sasrec", args.data, None, args.eval_data, args.val_data, layers=1)
     results = train_sasrec.main(replace(settings, dropout=0.0, learning_rate=0.01, patience=10))
     assert results["test"]["hr@1"] == 1 and "HR@10 1.0000 NDCG@10 1.0000" in capsys.readouterr().out

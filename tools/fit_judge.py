@@ -181,7 +181,8 @@ def main(settings: Settings) -> dict[str, Any]:
         train, held = load_data(settings)
         tokenizer = load_tokenizer(settings)
         classifier: Any = transformers.AutoModelForSequenceClassification
-        model = classifier.from_pretrained(settings.model, num_labels=2, dtype=torch.float32).to(device)
+        model = classifier.from_pretrained(settings.model, num_labels=2, dtype=torch.float32, use_kernels=False)
+        model.to(device)
     except (ValueError, OSError) as error:
         sys.exit("error: " + " ".join(str(error).split()))
 
