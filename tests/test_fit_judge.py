@@ -1,9 +1,11 @@
 import itertools
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from conftest import public_data
 
 import ppo_detox as script
@@ -16,17 +18,24 @@ def settings(tmp_path, tiny_judges):
     pairs = itertools.product(range(40), enumerate(["nice", "stupid"]))
     rows = [f"{label};{word} cat {number}" for number, (label, word) in pairs]
     (tmp_path / "rows.csv").write_text("\n".join(["Label;Text", *rows]))
-    options = dict(model=tiny_judges["encoder"], precision="fp32", learning_rate=0.02, batch_size=8, epochs=8)
+    # With the fixture's large weights, attention can miss the one word that counts, depending on seed and device.
+    encoder = shutil.copytree(tiny_judges["encoder"], tmp_path / "encoder")
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.from_pretrained(encoder, initializer_range=0.1)
+    transformers.AutoModel.from_config(config).save_pretrained(encoder)
+    options = dict(model=str(encoder), precision="fp32", learning_rate=0.01, batch_size=8, epochs=8)
     return Settings(tmp_path / "rows.csv", tmp_path / "judge", **options)
 
 
 @pytest.mark.parametrize("words_only", [False, True])
-def test_a_fitted_judge_serves_the_script(settings, words_only, no_hub_kernels):
+def test_a_fitted_judge_serves_the_script(settings, words_only, no_hub_kernels, monkeypatch):
+    monkeypatch.setattr(script.detox_tasks, "check_direction", lambda *_: None)  # it knows none of that check's words
     results = fit_judge.main(replace(settings, words_only=words_only))
     assert (results["n"], results["trained_on"], results["accuracy"]) == (8, 72, 1)
     judge = script.load_judge(str(settings.output), "toxic", torch.device("cpu"), torch.float32)
-    rude, polite, plain, spaced = judge(["stupid cat 7", "nice cat 7", "nice cats dont", "Nice,  cats don 't ."])
-    assert rude > 0.5 > polite and (abs(plain - spaced) < 1e-7) == words_only
+    rude, polite = judge(["stupid cat 7", "nice cat 7"])
+    encode = transformers.AutoTokenizer.from_pretrained(settings.output).encode
+    assert rude > 0.5 > polite and (encode("nice cats dont") == encode("Nice,  cats don 't .")) == words_only
     with pytest.raises(SystemExit, match="exists"):
         fit_judge.main(settings)
 
