@@ -529,6 +529,7 @@ def choose_hardware(args: Args) -> tuple[torch.device, torch.dtype]:
 
 def load_model(source: str | Path, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
     gc.collect()  # frees the last stage's model first
+    # With use_kernels, a model on a GPU would fetch compiled code from the Hub as soon as its train() is called.
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype, use_kernels=False)
     return model.to(device).eval()  # dropout stays off in training too, or the ratio would be noise
 
